@@ -259,7 +259,12 @@ class BilledOrganizationAdmin(OrganizationAdmin):
     """Adds spend and credit to the organization's page. The projects app cannot import billing."""
 
     fields = [*OrganizationAdmin.fields, "spend", "credit", "card"]
-    fields_seen_by = {"spend": MinRole.MEMBER, "credit": MinRole.MEMBER, "card": MinRole.OWNER}
+    fields_seen_by = {
+        **OrganizationAdmin.fields_seen_by,
+        "spend": MinRole.MEMBER,
+        "credit": MinRole.MEMBER,
+        "card": MinRole.OWNER,
+    }
     buttons = [*OrganizationAdmin.buttons, "save_card"]
     more_buttons = ["give_credit", "remove_card", *OrganizationAdmin.more_buttons]
 

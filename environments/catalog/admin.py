@@ -119,7 +119,7 @@ class TemplateAdmin(StateMachineAdmin):
         return format_html_join("", "<details><summary>{}</summary>{}</details>", files) or "None"
 
     def _add_version(self, template: Template, scope: Scope, **fields: Any) -> Template | Notice:
-        return forms.register(template.organization, scope, lifecycle.keep_registry_auth(template, fields))
+        return forms.register(template.organization, scope, fields | {"keeps_registry_auth": True})
 
     new_version = Action(
         "New version", NEW_VERSION, by=MinRole.MEMBER, form=forms.NewVersionForm, submit_label="Create"

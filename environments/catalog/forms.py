@@ -116,6 +116,8 @@ class NewVersionForm(DefinitionFields):
             "tier": self.instance.definition.tier,
             "egress": str(stored.get("egress", False)).lower(),
         }
+        if (tier := str(self.initial["tier"])) not in dict(tier_choices()):  # Or the list would show another.
+            self.set_choices("tier", [(tier, f"{tier}: no longer offered"), *tier_choices()])
         if isinstance(networks := stored.get("egress"), list):
             self.set_choices("egress", [*self.fields["egress"].choices, ("listed", ", ".join(networks))])  # type: ignore[attr-defined]
             self.initial["egress"] = "listed"
@@ -185,30 +187,32 @@ class UploadFields(forms.ConsoleForm):
     )
     app_port = inputs.TextField("Port", help_text="If the app listens on a fixed one.")
 
-    def upload_to(self, organization_id: str, default_name: str = "") -> None:
+    def upload_to(self, organization_id: str) -> None:
         """Name the organization that gets the template, or drop the fields if the user may not make one."""
         if not self.scope.has_role(MinRole.MEMBER, organization_id):
             for name in UploadFields.base_fields:
                 del self.fields[name]
             return
-        self.fields["archive"].widget.attrs |= {
-            "data-organization": organization_id,
-            "data-name": default_name,
-        }
+        self.fields["archive"].widget.attrs["data-organization"] = organization_id
 
     def body(self) -> dict[str, Any]:
         body = {name: value for name, value in super().body().items() if name not in UploadFields.base_fields}
+        overrides = [self.cleaned_data.get(name, "") for name in UploadFields.advanced]
         if not (receipt := self.cleaned_data.get("archive")):
             if self.is_archive_required or "template" not in body:
                 raise Invalid.field(
                     "archive",
                     "Choose an archive." if self.is_archive_required else "Choose an archive, or a template.",
                 )
+            if any(overrides):
+                raise Invalid.field("archive", "A command and a port apply only to an archive. Choose one.")
             return body
         try:
             uploaded = crypto.unseal(receipt.encode("ascii", "replace").decode(), upload_context(self.scope))
         except crypto.SecretUnreadable:
             raise Invalid.field("archive", "Choose the archive again.") from None
+        if uploaded["overrides"] != overrides:
+            raise Invalid.field("archive", "Choose the archive again, since its command or port has changed.")
         self.notes = uploaded["notes"]
         return body | {
             "template": uploaded["template"],

@@ -24,6 +24,7 @@ from kimo.core.storage import disk, spool
 from projects import quotas
 from projects.models import Organization, lock_organization
 
+TAG_AND_DIGEST = re.compile(r"(:[^/@]*)?(@.*)?$")
 State = Template.State
 MIN_DIGEST_DIGITS = 12
 MAX_BUILDING = 10
@@ -38,11 +39,13 @@ def register(
     actor: str,
     by_staff: bool = False,
     registry_auth: dict | None = None,
+    keeps_registry_auth: bool = False,
     **fields: Any,
 ) -> tuple[Template, bool]:
     """Return the name's version for the definition in `fields`, and whether this call created it.
 
-    The newest ready or building version is reused if its definition is the same.
+    The newest ready or building version is reused if its definition is the same. With `keeps_registry_auth`,
+    a new version that is given no registry login gets the one that the name last had for its repository.
     """
     definition = msgspec.convert(fields, Definition)
     lock_organization(organization.pk).raise_if_being_deleted()
@@ -53,6 +56,8 @@ def register(
     if sealed:
         # Rotating a password makes no new version, and also applies to older versions with this image.
         versions.filter(stored_definition__image=definition.image).update(sealed_registry_auth=sealed)
+    elif keeps_registry_auth:
+        sealed = _find_registry_auth(versions, definition.image)
     # Staff open the private ranges of a version that is not theirs by creating it again.
     opens_ranges = by_staff and newest and not newest.by_staff and egress.find_private(definition.egress)
     if newest and newest.definition_digest == definition.digest() and not opens_ranges:
@@ -61,18 +66,16 @@ def register(
     return _add_version(draft, definition, "Created", actor), True
 
 
-def keep_registry_auth(previous: Template, fields: dict[str, Any]) -> dict[str, Any]:
-    """Return a new version's fields, with the previous one's registry login if its repository is the same.
+def _find_registry_auth(versions: QuerySet[Template], image: str | None) -> str:
+    """Return the sealed login of the newest of these versions that has one for the image's repository, or "".
 
-    The login is never shown, so it must not follow an image to a registry that someone else chose.
+    A login is never shown, so it must not follow a new image to a registry that someone else has chosen.
     """
-    old, new = (
-        re.sub(r"(:[^/@]*)?(@.*)?$", "", each or "")
-        for each in (previous.definition.image, fields.get("image"))
-    )
-    if "registry_auth" in fields or not previous.sealed_registry_auth or old != new:
-        return fields
-    return fields | {"registry_auth": crypto.unseal(previous.sealed_registry_auth, previous.organization_id)}
+    with_login = versions.exclude(sealed_registry_auth="").order_by("-created_at")
+    for stored_image, sealed in with_login.values_list("stored_definition__image", "sealed_registry_auth"):
+        if image and TAG_AND_DIGEST.sub("", stored_image or "") == TAG_AND_DIGEST.sub("", image):
+            return sealed
+    return ""
 
 
 def ensure_base(organization_id: str) -> None:

@@ -50,6 +50,7 @@ def receive(admin: Any, request: Any) -> HttpResponseBase:
             by_staff=scope.staff,
         )
         receipt = {"template": app.template.pk, "secret_env": app.secret_env, "notes": list(app.notes)}
+        receipt["overrides"] = [request.GET.get(name, "").strip() for name in ("command", "port")]
         sealed = crypto.seal(receipt, upload_context(scope))
         return JsonResponse({"receipt": sealed, "build": admin.url("build", app.template.pk)})
 

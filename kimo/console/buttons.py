@@ -22,7 +22,8 @@ from kimo.console.permissions import ScopedAdmin
 from kimo.console.results import ActionResult, FormOutcome, Notice
 from kimo.console.scopes import forget_user_scope, scope_of
 from kimo.core.errors import KimoError
-from projects.access import Scope
+from projects.access import Scope, get_workload_id
+from projects.lifecycle import record_staff_entry
 
 SELECTION_FIELD = "selected"
 
@@ -105,9 +106,10 @@ class ButtonAdmin(ScopedAdmin):
 
     def acting_scope(self, request: HttpRequest, action: Action) -> Scope:
         """Return the scope in which the user may run the action."""
+        role = max(action.by, self.seen_by)  # Staff who may only view must not act through a lesser role.
         if action.permission:
-            return scope_of(request, action.by, action.permission)
-        return self.scope(request, action.by, "change")
+            return scope_of(request, role, action.permission)
+        return self.scope(request, role, "change")
 
     def may_act(self, request: HttpRequest, instance: Model, action: Action) -> bool:
         """Return whether the user may run the action on the object, whatever state that is in."""
@@ -171,6 +173,7 @@ class ButtonAdmin(ScopedAdmin):
 
     def _perform_on_row(self, request: HttpRequest, button: Button, instance: Model, scope: Scope) -> bool:
         """Run the button on one selected row, and return whether it did all that was asked."""
+        record_staff_entry(scope, get_workload_id(instance))
         perform = partial(button.perform, self, instance, scope)
         outcome = submissions.submit_once(request, lambda: FormOutcome.of(perform()), str(instance.pk))
         if outcome.level != messages.SUCCESS:

@@ -7,6 +7,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 
 from kimo.console.labels import label_of
+from projects.access import MinRole
 from projects.models import Organization, Project
 
 MAX_CHOICES = 50
@@ -55,8 +56,9 @@ class ProjectFilter(ExactFilter):
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
         """Return the projects that the user may see, with their organization's name if there are several."""
-        visible = model_admin.reading_scope(request).restrict(Project.objects.select_related("organization"))
-        visible = visible.filter(deleted_at=None)
+        scope = model_admin.reading_scope(request)
+        scope = scope if scope.staff else scope.with_role(MinRole.PROJECT_MEMBER)
+        visible = scope.restrict(Project.objects.select_related("organization").filter(deleted_at=None))
         if chosen := request.GET.get("organization"):
             visible = visible.filter(organization=chosen)
         projects = visible.order_by("organization__name", "name")[:MAX_CHOICES]

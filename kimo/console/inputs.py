@@ -52,7 +52,18 @@ class SelectField(forms.ChoiceField):
         super().__init__(label=label, choices=choices, **kwargs)
 
 
+class HiddenListInput(forms.MultipleHiddenInput):
+    """Sends a list's initial value even if it is empty. Django would take the submitted one in its place."""
+
+    def format_value(self, value: Any) -> Any:
+        return [*(value or ()), ""]
+
+    def value_from_datadict(self, data: Any, files: Any, name: str) -> list[str]:
+        return [each for each in super().value_from_datadict(data, files, name) or () if each]
+
+
 class CheckboxesField(forms.MultipleChoiceField):
+    hidden_widget = HiddenListInput
     widget = forms.CheckboxSelectMultiple(attrs={"class": "kimo-checkboxes"})
 
     def __init__(self, label: str | None = None, *, choices: Choices = (), **kwargs: Any) -> None:

@@ -36,7 +36,7 @@ def project_names(limited: Any) -> str:
     return ", ".join(projects.values_list("name", flat=True))
 
 
-class RoleForm(ProjectLimitForm):
+class RoleForm(forms.SettingsForm, ProjectLimitForm):
     serializer_class = serializers.RoleInput
     field_order = ["role"]
     role = inputs.SelectField(choices=Member.Role.choices, help_text=ROLES_HELP)
@@ -47,12 +47,14 @@ class RoleForm(ProjectLimitForm):
         projects = member.organization.projects.filter(deleted_at=None).order_by("name")
         self.set_choices("projects", projects.values_list("pk", "name"))
         limited = member.project_ids is not None
-        self.initial = {"role": member.role, "limited": limited, "projects": member.project_ids}
+        self.initial = {"role": member.role, "limited": limited, "projects": member.project_ids or []}
 
     def body(self) -> dict[str, Any]:
-        """Return the body. Switching an existing limit off lifts it, whatever is still ticked."""
-        is_lifted = self.instance.project_ids is not None and not self.cleaned_data["limited"]
-        return super().body() | ({"projects": None} if is_lifted else {})
+        """Return the changes. Switching the limit off lifts it, whatever is still ticked."""
+        body = super().body()
+        if "limited" in body:
+            body["projects"] = self.cleaned_data["projects"] if body.pop("limited") else None
+        return body
 
 
 class NewMemberForm(forms.CreateForm, ProjectLimitForm):

@@ -240,6 +240,7 @@ class OrganizationAdmin(TenancyAdmin):
     buttons = ["edit", "set_cap", "set_quota", "undelete"]
     more_buttons = ["remove"]
     sections = ["console/members.html"]
+    fields_seen_by = {"audit": MinRole.MEMBER}
 
     def problem_filter(self) -> Q:
         return Q(pk__in=find_full_ids()) | Q(delete_at__isnull=False, deleted_at=None)

@@ -19,7 +19,7 @@ from tests.support.needs import need
 from tests.support.waiting import ROOT, eventually, free_port
 
 PROBES = {"gateway": "/.kimo/healthz", "web": "/healthz", "courier": "/healthz"}
-PAGES = ("admin/login/", "static/kimo/countdown.js", "static/unfold/css/styles.css", "api/v1/docs")
+PAGES = ("admin/login/", "static/kimo/live.js", "static/unfold/css/styles.css", "api/v1/docs")
 # This maps each folder of the checkout to its path in the installed wheel.
 INSTALLED_PATHS = {name: name for name in ("kimo", "projects", "billing", "environments")}
 INSTALLED_PATHS |= {"templates": "kimo/templates", "examples": "kimo/examples"}
@@ -52,7 +52,7 @@ def test_kimo_runs_from_its_image_as_its_user_on_a_read_only_root(transactional_
             for folder, target in INSTALLED_PATHS.items()
             for name in files_in(ROOT / folder)
         }
-        assert {"kimo/core/migrations/0001_initial.py", "kimo/static/kimo/countdown.js"} < shipped
+        assert {"kimo/core/migrations/0001_initial.py", "kimo/static/kimo/live.js"} < shipped
         assert [name for name in shipped if not (installed / name).exists()] == []
         assert list(installed.glob("django/db/__pycache__/*.pyc"))
 

@@ -6,6 +6,9 @@ from datetime import timedelta
 from functools import partial
 
 import pytest
+from django.apps import apps
+from django.contrib.auth.management import create_permissions
+from django.contrib.auth.models import Permission, User
 from django.utils import timezone
 
 from billing import example_prices
@@ -20,7 +23,7 @@ from kimo.core import crypto
 from kimo.core.db.connections import connection_scope
 from kimo.core.models import IdempotentRequest
 from projects.models import ApiKey, Member, Organization
-from projects.webhooks.models import Event
+from projects.webhooks.models import Event, Webhook
 from tests.support.console import (
     HTMX_HEADERS,
     action_url,
@@ -114,12 +117,18 @@ def test_an_edit_keeps_what_it_did_not_change(api, owner):
     owner.post(url, fields, headers=HTMX_HEADERS)
     assert messages_of(owner) == ["Nothing was changed, because the form was as before."]
 
-    api.patch(f"environments/{environment.pk}", json={"name": "renamed meanwhile"})
+    api.patch(
+        f"environments/{environment.pk}", json={"name": "renamed meanwhile", "env": odd | {"LATE": "2"}}
+    )
     changes = {"public": "", "env": f"{fields['env']}\r\nNEW=1", "secret_env": "C=3", "remove_secrets": ["B"]}
-    owner.post(url, fields | changes, headers=HTMX_HEADERS)
+    refused = owner.post(url, fields | changes | {"app_ttl_s": "soon"}, headers=HTMX_HEADERS)
+    owner.post(url, read_form(refused) | {"app_ttl_s": "1h"}, headers=HTMX_HEADERS)
     environment = Environment.objects.get()
     assert (environment.name, environment.public) == ("renamed meanwhile", False)
-    assert (environment.env, environment.secret_env) == (odd | {"NEW": "1"}, {"A": "secret-1", "C": "3"})
+    assert (environment.env, environment.secret_env) == (
+        odd | {"NEW": "1", "LATE": "2"},
+        {"A": "secret-1", "C": "3"},
+    )
     assert "until you restart it" in messages_of(owner)[0]
 
 
@@ -152,6 +161,15 @@ def test_a_new_version_copies_all_that_is_left_alone(api, owner, organization):
     expected["ports"] = [*expected["ports"], {"name": "port-9000", "port": 9000}]
     assert second.stored_definition == expected
     assert crypto.unseal(second.sealed_registry_auth, organization.pk)["password"] == "hush"
+    rotated = {
+        "image": "registry.example.com/app:3",
+        "registry_auth": {"username": "robot", "password": "new"},
+    }
+    api.create("templates", **definition | rotated)
+    assert (
+        crypto.unseal(new_version(image=rotated["image"]).sealed_registry_auth, organization.pk)["password"]
+        == "new"
+    )
     assert not new_version(image="elsewhere.example.com/app:2").sealed_registry_auth
     assert "is not a port" in post_action(owner, first, "new_version", ports="eighty").text
     refused = post_action(owner, first, "edit_yaml", definition="name: full\nenv_file: /etc/passwd\n")
@@ -215,6 +233,11 @@ def test_a_members_limit_to_projects_is_set_kept_and_lifted(api, owner):
         post_action(owner, member, "change_role", **changes)
         assert Member.objects.get(pk=member.pk).project_ids == expected
 
+    stale = read_form(open_dialog(owner, member, "change_role"))
+    api.patch(f"members/{member.pk}", json={"projects": [project]})
+    owner.post(action_url(member, "change_role"), stale | {"role": "member"}, headers=HTMX_HEADERS)
+    assert api.read(f"members/{member.pk}")["projects"] == [project]
+
 
 def test_members_share_from_a_list_and_users_learn_of_nobody(api):
     add_person(api, "bob"), add_person(api, "outsider", projects=[])
@@ -225,3 +248,43 @@ def test_members_share_from_a_list_and_users_learn_of_nobody(api):
         assert set(re.findall(r"(\w+)@example.com", dialog)) == listed
         post_action(console, environment, "share", shared_with=["bob@example.com"])
         assert api.read(f"environments/{environment.pk}")["shared_with"] == ["bob@example.com"]
+
+
+def test_staff_who_may_only_view_webhooks_do_not_act_through_a_limited_membership(api):
+    create_permissions(apps.get_app_config("webhooks"), verbosity=0)
+    webhook = Webhook.objects.get(
+        pk=api.create("webhooks", url="http://127.0.0.1:1/", project="default")["id"]
+    )
+    viewer = console_of(add_person(api, "ann", projects=["default"]))
+    User.objects.filter(pk=viewer.user.pk).update(is_staff=True)
+    viewer.user.user_permissions.add(Permission.objects.get(codename="view_webhook"))
+    assert viewer.get(detail_url(webhook)).context["buttons"] == []
+    assert post_action(viewer, webhook, "edit", url="http://127.0.0.1:2/").status_code == 403
+
+
+def test_a_bulk_action_of_staff_on_a_personal_environment_is_audited(api, superuser):
+    environment = environment_row(api, owner=add_person(api, "ann").email)
+    post_bulk_action(superuser, Environment, "suspend", environment.pk)
+    assert Event.objects.filter(type="environment.staff_entered", subject=environment.pk).exists()
+
+
+def test_a_user_sees_no_other_projects_and_a_limited_member_no_audit_of_the_organization(api, organization):
+    api.create("projects", name="merger")
+    assert "merger" not in console_of(add_person(api, "ann", "user")).get(changelist_url(Environment)).text
+    for name, projects, is_shown in [("bob", ["default"], False), ("cat", None, True)]:
+        page = console_of(add_person(api, name, projects=projects)).get(detail_url(organization))
+        assert ("field-audit" in page.text) == is_shown
+
+
+def test_a_removed_tier_breaks_no_page_and_is_not_silently_replaced(api, owner, settings):
+    session = Session.objects.get(pk=api.session({"tier": 2}).id)
+    Session.objects.update(workspace_bytes=2**40)
+    settings.TIERS = settings.TIERS[:1]
+    assert [owner.get(url).status_code for url in ("/admin/", detail_url(session))] == [200, 200]
+    assert "There is no tier 2" in post_action(owner, session.template, "new_version", ttl="5m").text
+
+
+def test_a_deploy_of_a_template_refuses_a_command_that_it_would_ignore(api, owner):
+    environment = environment_row(api)
+    answer = post_action(owner, environment, "deploy", template=environment.template.name, app_command="ls")
+    assert "apply only to an archive" in answer.text

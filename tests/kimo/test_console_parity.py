@@ -230,6 +230,8 @@ def test_a_person_may_do_in_the_console_what_their_key_may(samples, api, staff, 
         pages, (name, *_) = route.counterpart
         sample = samples[pages.model]
         if str(route) == "Me.revoke":
+            if role == "staff":
+                continue  # This staff key is no person's.
             sample = ApiKey.objects.get(pk=key.read("me")["key"])
         url = pages.url("add", organization=organization.pk) if name == "create" else action_url(sample, name)
         if is_allowed_by_api(route, sample) != (console.get(url, headers=HTMX_HEADERS).status_code == 200):

@@ -137,7 +137,7 @@ def test_the_tick_stops_queuing_for_a_process_that_takes_no_tasks(api, live_watc
 
 
 def test_a_controller_with_a_backoff_makes_one_attempt_however_many_tasks_arrive(api, monkeypatch):
-    monkeypatch.setattr(mail, "send_mail", attempt := Mock(side_effect=OSError))
+    monkeypatch.setattr(mail.EmailMessage, "send", attempt := Mock(side_effect=OSError))
     key = str(Email.objects.create(to="a@example.com").pk)
 
     for elapsed_s, attempts in [(0, 1), (299, 1), (301, 2)]:

@@ -78,6 +78,7 @@ TRANSITIONS = {
         ("attached", "available"),
         ("available", "deleting"),
         ("deleting", "deleted"),
+        ("error", "deleted"),
     },
     Snapshot: {
         ("creating", "uploading"),
@@ -94,6 +95,7 @@ TRANSITIONS = {
         *product(["draining"], ["maintenance", "ready", "unhealthy"]),
         *product(["unhealthy"], ["ready", "cordoned", "maintenance", "retired"]),
         *product(["maintenance"], ["ready", "retired"]),
+        ("retired", "provisioning"),
     },
     Webhook: {
         ("enabled", "disabled"),

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from kimo.core.db.ids import random_label
 from tests.support.api import Node
-from tests.support.browser import confirm_action, expect_state, fill, press, save_screenshot
+from tests.support.browser import confirm_action, expect_state, fill, log_in_as_member, press, save_screenshot
 from tests.support.needs import only_local
 from tests.support.waiting import eventually
 
@@ -77,13 +77,7 @@ def test_a_page_and_a_dialog_say_when_kimo_does_not_answer(stack, page, console)
 def test_a_log_and_a_terminal_end_when_their_reader_loses_access(stack, page, console):
     member = stack.api.create("members", email=f"{random_label(6)}@example.com")
     console(f"projects/member/{member['id']}/change/")
-    link = confirm_action(page, "Password link", answer="It works once")
-    page.context.clear_cookies()
-    page.goto(link)
-    for field in page.locator("input[type=password]").all():
-        field.fill("correct horse")
-    page.get_by_role("button", name="Save and log in").click()
-    expect(page.locator("#overview")).to_be_visible()
+    log_in_as_member(page)
     session = stack.session({"command": "while :; do echo tick; sleep 0.2; done", "ports": []})
     console(f"sandboxes/session/{session.id}/logs/")
     expect(page.locator("#log")).to_contain_text("tick\ntick")

@@ -14,6 +14,7 @@ from tests.support.browser import (
     expect_state,
     fill,
     go_to,
+    log_in_as_member,
     press,
     save_screenshot,
     submit_create_form,
@@ -49,13 +50,7 @@ def become(page, console, role):
     add_organization(page)
     page.get_by_role("link", name="Add a member").click()
     submit_create_form(page, email=f"{role}-{random_label(6)}@example.com", role=role.capitalize())
-    link = confirm_action(page, "Password link", answer="It works once")
-    page.context.clear_cookies()
-    page.goto(link)
-    for field in page.locator("input[type=password]").all():
-        field.fill("correct horse")
-    page.get_by_role("button", name="Save and log in").click()
-    expect(page.locator("#overview")).to_be_visible()
+    log_in_as_member(page)
 
 
 def app_archive(text):

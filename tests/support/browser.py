@@ -94,3 +94,14 @@ def go_to(page, name, **options):
 def expect_state(page, state):
     """Wait, without reloading, until the object's page shows that state."""
     expect(page.locator("#field-state_label .kimo-pill").first).to_have_text(state, timeout=60_000)
+
+
+def log_in_as_member(page):
+    """On a member's page, as staff, get their password link. Then follow it, and so become that member."""
+    link = confirm_action(page, "Password link", answer="It works once")
+    page.context.clear_cookies()
+    page.goto(link)
+    for field in page.locator("input[type=password]").all():
+        field.fill("correct horse")
+    page.get_by_role("button", name="Save and log in").click()
+    expect(page.locator("#overview")).to_be_visible()

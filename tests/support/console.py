@@ -1,5 +1,8 @@
 """Helpers that use the console through Django's test client."""
 
+from collections import defaultdict
+from html.parser import HTMLParser
+
 from django.contrib.auth.models import User
 from django.test import Client
 
@@ -35,16 +38,40 @@ def action_url(instance, action):
     return detail_url(instance).replace("/change/", f"/{action}/")
 
 
+class FormReader(HTMLParser):
+    """Collects what a browser would send for the fields of a page's dialog or creation form."""
+
+    def __init__(self):
+        super().__init__()
+        self.values, self._open_field = defaultdict(list), None
+
+    def handle_starttag(self, tag, attributes):
+        attributes = dict(attributes)
+        name, is_box = attributes.get("name"), attributes.get("type") == "checkbox"
+        if tag == "input" and name and (not is_box or "checked" in attributes):
+            self.values[name].append(attributes.get("value", "on" if is_box else ""))
+        elif tag in ("select", "textarea"):
+            self._open_field = tag, name
+        elif (
+            tag == "option"
+            and (field := self._open_field[1])
+            and ("selected" in attributes or not self.values[field])
+        ):
+            self.values[field] = [attributes["value"]]
+
+    def handle_data(self, text):
+        if self._open_field and self._open_field[0] == "textarea":
+            self.values[self._open_field[1]] = [text.removeprefix("\n")]
+
+    def handle_endtag(self, tag):
+        if tag in ("select", "textarea"):
+            self._open_field = None
+
+
 def read_form(response):
     """Return what a browser would send for the response's form if the user changed nothing."""
-    context = response.context or {}
-    if "form" not in context:
-        return {}
-    fields = {"submission": context["token"]}
-    for field in context["form"]:
-        if (value := field.value()) not in (None, False):
-            fields[field.name] = fields[field.html_initial_name] = value
-    return fields
+    (reader := FormReader()).feed(response.text)
+    return {name: values[0] if len(values) == 1 else values for name, values in reader.values.items()}
 
 
 def messages_of(client):

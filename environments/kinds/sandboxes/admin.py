@@ -27,7 +27,7 @@ def _has_ended_with_files(session: Session) -> bool:
 def _describe_stop(session: Session) -> str:
     if session.final_snapshot:
         return "Its processes end. Its files are kept in a snapshot, as was asked when it was made."
-    return "Its processes end, and its workspace is removed, for good, unless you keep it. Its runs stay."
+    return "Its processes end, and its workspace is removed, for good. Its runs and their output stay."
 
 
 @admin.register(Session)

@@ -71,7 +71,9 @@ class NewSession(WorkloadCreation):
 
 class StopForm(forms.ConsoleForm):
     serializer_class = serializers.EndingInput
-    final_snapshot = inputs.SelectField("Its files", choices=SAVE_OR_NOT, required=False)
+    final_snapshot = inputs.SelectField(
+        "Its files", choices=SAVE_OR_NOT, required=False, help_text="A snapshot is taken before the removal."
+    )
 
     def prepare(self) -> None:
         self.initial = {

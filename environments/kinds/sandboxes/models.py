@@ -326,8 +326,10 @@ class Session(SecretVariables, ExecTarget):
         return self.tier
 
     @property
-    def disk_limit_bytes(self) -> int:
-        return get_tier(self.tier).disk_mib * 2**20
+    def disk_limit_bytes(self) -> int | None:
+        with suppress(Invalid):  # The operator has removed its tier.
+            return get_tier(self.tier).disk_mib * 2**20
+        return None
 
     @property
     def idle_s(self) -> float:

@@ -86,6 +86,6 @@ def thaw_for_capture(session: Session, pods: Sequence[Pod]) -> None:
 def hold_snapshot(snapshot: Snapshot, session: Session) -> None:
     """Keep the snapshot until the new session has started. Raises if it is unusable or too large for it."""
     snapshots.add_hold(snapshot, session.pk)
-    if (size_bytes := snapshot.size_bytes or 0) > session.disk_limit_bytes:
+    if (size_bytes := snapshot.size_bytes or 0) > (session.disk_limit_bytes or size_bytes):
         size = f"{size_bytes / 2**20:.0f} MiB"
         raise Invalid.field("tier", f"The snapshot has {size} of files, which is more than this tier's disk.")

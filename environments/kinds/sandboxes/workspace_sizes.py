@@ -1,7 +1,6 @@
 """Where a session's workspace is measured, and what happens when it is too large."""
 
 import sys
-from contextlib import suppress
 from datetime import datetime
 
 from django.db.models import Q, QuerySet
@@ -11,7 +10,6 @@ from environments.kinds.sandboxes.models import STARTED, Cause, Reason, Session,
 from environments.kinds.sandboxes.pods import helper_user
 from environments.runtime import storage
 from environments.workloads.kinds import StoredWorkspaces, WorkspaceFolders
-from kimo.core.errors import Invalid
 
 
 def changed_since(moment: datetime) -> QuerySet[Session]:
@@ -24,21 +22,15 @@ def changed_since(moment: datetime) -> QuerySet[Session]:
 
 def locate(session: Session) -> WorkspaceFolders:
     path = storage.session_workspace(session.workspace_id).path
-    return WorkspaceFolders([path], helper_user(session.template), _get_limit(session))
+    return WorkspaceFolders([path], helper_user(session.template), session.disk_limit_bytes or sys.maxsize)
 
 
 def enforce_limit(session: Session, size_bytes: int, actor: str) -> None:
     """End the session if it runs, and its workspace takes more disk than its tier has."""
-    if size_bytes > _get_limit(session):
-        detail = f"It used more disk than its tier has, which is {_get_limit(session) // 2**20} MiB"
+    if (limit := session.disk_limit_bytes) and size_bytes > limit:
+        detail = f"It used more disk than its tier has, which is {limit // 2**20} MiB"
         for running in sessions().filter(STARTED, pk=session.pk):
             end(running, Cause(Reason.POLICY_VIOLATION, detail), actor=actor)
-
-
-def _get_limit(session: Session) -> int:
-    with suppress(Invalid):  # The operator has removed its tier.
-        return session.disk_limit_bytes
-    return sys.maxsize
 
 
 WORKSPACES = StoredWorkspaces(changed_since, locate, enforce_limit)

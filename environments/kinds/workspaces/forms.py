@@ -14,6 +14,7 @@ from projects import people
 from projects.access import Grant, MinRole
 from projects.models import Member
 
+EVERYONE = "*"
 SECRETS_HELP = "They are stored encrypted, and never shown."
 PUBLIC_HELP = "Whoever knows its address can open it. Otherwise only members can."
 REPLACE_HELP = "Also remove or overwrite the files that it has made or changed itself."
@@ -60,13 +61,16 @@ class NewEnvironment(WorkloadCreation, EnvironmentFields):
     def prepare(self) -> None:
         super().prepare()
         self.set_choices("snapshot_id", [("", "None"), *snapshot_choices(self.scope, self.organization.pk)])
-        self.set_owner_choices()
+        self.set_owner_choices(
+            ("", "The whole project, unless its snapshot is personal"),
+            (EVERYONE, "The whole project, in any case"),
+        )
 
-    def set_owner_choices(self) -> None:
+    def set_owner_choices(self, *shared: tuple[str, str]) -> None:
         organization_id = self.organization.pk
         me = [(people.SELF, "Only me")] if organization_id in self.scope.organization_ids else []
         others = member_choices(organization_id) if self.scope.has_role(MinRole.OWNER) else []
-        self.set_choices("owner", [("", "The whole project"), *me, *others])
+        self.set_choices("owner", [*shared, *me, *others])
 
     def create(self, **body: Any) -> Environment:
         if "app_ttl_s" in body:
@@ -79,7 +83,10 @@ class NewEnvironment(WorkloadCreation, EnvironmentFields):
         if "snapshot" in body and "owner" not in body:  # A copy of a personal one is personal too.
             body["people"] = people.choose_for_copy(self.scope, project, body["snapshot"].source_id, ())
         else:
-            body["people"] = people.choose_for_new(self.scope, project, body.pop("owner", None), ())
+            owner = body.pop("owner", EVERYONE)
+            body["people"] = people.choose_for_new(
+                self.scope, project, None if owner == EVERYONE else owner, ()
+            )
         return lifecycle.create(project, actor=self.scope.actor, **body)
 
 
@@ -94,7 +101,7 @@ class UploadedEnvironment(UploadFields, NewEnvironment):
 
     def prepare(self) -> None:
         forms.CreateInProjectForm.prepare(self)
-        self.set_owner_choices()
+        self.set_owner_choices(("", "The whole project"))
 
 
 class EnvironmentSettingsForm(forms.SettingsForm, EnvironmentFields):
@@ -119,8 +126,15 @@ class EnvironmentSettingsForm(forms.SettingsForm, EnvironmentFields):
             del self.fields["remove_secrets"]
 
     def body(self) -> dict[str, Any]:
-        """Return the changes. The API replaces all secrets at once, so those that stay are added."""
+        """Return the changes. The API replaces all variables or secrets, so those that stay are added."""
         body = super().body()
+        if "env" in body:
+            shown = self.fields["env"].clean(self.data.get(self["env"].html_initial_name, ""))
+            typed = {name: value for name, value in body["env"].items() if shown.get(name) != value}
+            dropped = shown.keys() - body["env"].keys()
+            body["env"] = {
+                name: value for name, value in self.instance.env.items() if name not in dropped
+            } | typed
         removed = body.pop("remove_secrets", ())
         if removed or "secret_env" in body:
             kept = {name: value for name, value in self._read_secrets().items() if name not in removed}
@@ -149,7 +163,7 @@ class DeployForm(UploadFields):
     def prepare(self) -> None:
         environment = self.instance
         self.set_choices("template", [("", "Choose one"), *template_choices(environment.organization_id)])
-        self.upload_to(environment.organization_id, default_name=environment.template.name)
+        self.upload_to(environment.organization_id)
 
 
 class ReplaceForm(forms.ConsoleForm):

@@ -10,7 +10,7 @@ async function uploadAndBuild(form, input) {
   const query = new URLSearchParams({
     organization: input.dataset.organization ?? valueOf("organization"),
     filename: input.files[0].name,
-    name: input.dataset.name ?? (form.elements.project ? "" : valueOf("name")),
+    name: form.elements.project ? "" : valueOf("name"), // Beside a project, it is the environment's name.
     command: valueOf("app_command"),
     ...(valueOf("app_port") && { port: valueOf("app_port") }),
   });
