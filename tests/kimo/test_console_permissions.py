@@ -277,7 +277,7 @@ def test_staff_need_djangos_permissions(organization):
 def test_state_is_not_changed_by_a_get_a_cross_site_post_or_the_change_form(organization):
     lax, strict = logged_in_client(is_staff=True, is_superuser=True), Client(enforce_csrf_checks=True)
     strict.force_login(lax.user)
-    page = detail_url(project := organization.projects.get())
+    page = detail_url(organization.projects.get())
     assert strict.get(page.replace("change", "disable")).url == page
     assert strict.post(page.replace("change", "disable")).status_code == 403
     assert lax.post(page, {"state": "disabled"}).status_code == 403

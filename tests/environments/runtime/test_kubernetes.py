@@ -271,6 +271,8 @@ def test_helpers_and_apps_need_no_more_than_busybox(api, runtime, settings, busy
     settings.HELPER_IMAGE = BUSYBOX
     source, target = (api.environment({"image": BUSYBOX, "command": HTTPD}, name=name) for name in "ab")
     runtime.settle(source, "active").do("publish", to="b")
+    # The source's reconciles install the guest, unless an earlier test has.
+    runtime.reconcile_until(source, lambda: api.all("snapshots", state="ready"))
     assert runtime.settle(target, "active")["publication"]["state"] == "done"
     target.delete()
     runtime.settle(target, "deleted")
