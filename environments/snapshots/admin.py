@@ -101,7 +101,7 @@ class SnapshotAdmin(MeteredAdmin):
     about = "A snapshot is a saved workspace. Take one on the page of a session or an environment."
     list_display = [
         *("__str__", "organization", "project", "state_label"),
-        *("source", "size", "own", "created_at"),
+        *("source", "size", "own", "shared", "created_at"),
     ]
     list_select_related = ["organization", "project"]
     search_fields = ["name", "=id", "=source_id", "project__name", "organization__name"]

@@ -65,8 +65,8 @@ class ButtonAdmin(ScopedAdmin):
             *(self.route(f"<str:pk>/{name}/", name, self.button_view, name) for name in self.all_buttons()),
         ]
         # Django's pages to delete a row and to show its history are left out.
-        kept = ("_changelist", "_add", "_change")
-        return routes + [each for each in super().get_urls() if (each.name or "").endswith(kept)]
+        unused = ("_delete", "_history")
+        return routes + [each for each in super().get_urls() if not (each.name or "").endswith(unused)]
 
     def route(self, pattern: str, url_name: str, view: Callable[..., Any], name: str = "") -> Any:
         """Return a URL pattern below the admin's list, for a view that needs a login and is given `name`."""

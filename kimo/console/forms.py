@@ -27,6 +27,8 @@ class ConsoleForm(forms.Form):
     is_partial: ClassVar[bool] = False
     advanced: ClassVar[Sequence[str]] = ()
     """The fields that most people leave alone, which are folded away under "More settings"."""
+    submit_label = ""
+    """The label of the form's button, if the action's own does not fit."""
     notes: Sequence[str] = ()
     """What the form has noticed in its input. They are shown on the next page."""
 
@@ -85,7 +87,7 @@ class SettingsForm(ConsoleForm):
     Only the fields that the user changed are sent, so what someone else has changed meanwhile stays.
     """
 
-    is_partial = True
+    is_partial, submit_label = True, "Save"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -1,6 +1,6 @@
 """The console's forms for webhooks."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from kimo.console import forms, inputs
@@ -20,14 +20,13 @@ class WebhookFields(forms.ConsoleForm):
     project = inputs.SelectField("Events of", required=False)
     events = inputs.CheckboxesField(initial=["*"], help_text="An asterisk stands for any text.")
 
-    def set_webhook_choices(self, organization: Organization, patterns: Iterable[str] = ()) -> None:
-        """List the organization's projects, every type of event, and any other patterns already in use."""
+    def set_webhook_choices(self, organization: Organization, patterns: Sequence[str] = ()) -> None:
+        """List the organization's projects, every type of event, and first the patterns already in use."""
         self.set_choices("project", [("", "All projects"), *forms.project_choices(self.scope, organization)])
         types = serializers.list_event_types()
-        known = {"*", *types, *(f"{each.partition('.')[0]}.*" for each in types), "*.failed", *patterns}
-        self.set_choices(
-            "events", [(each, "* (all events)" if each == "*" else each) for each in sorted(known)]
-        )
+        known = {"*", *types, *(f"{each.partition('.')[0]}.*" for each in types), "*.failed"}
+        listed = [*patterns, *sorted(known.difference(patterns))]
+        self.set_choices("events", [(each, "* (all events)" if each == "*" else each) for each in listed])
 
 
 class NewWebhookForm(forms.CreateForm, WebhookFields):

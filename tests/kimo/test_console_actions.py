@@ -129,7 +129,7 @@ def test_an_edit_keeps_what_it_did_not_change(api, owner):
         odd | {"NEW": "1", "LATE": "2"},
         {"A": "secret-1", "C": "3"},
     )
-    assert "until you restart it" in messages_of(owner)[0]
+    assert "until you suspend it and wake it" in messages_of(owner)[0]
 
 
 def test_a_new_version_copies_all_that_is_left_alone(api, owner, organization):

@@ -108,8 +108,8 @@ def test_an_environment_is_edited_and_its_terminal_left_with_the_keyboard_alone(
 
     console("workspaces/environment/")
     activate("Skip to the content")
-    with page.expect_navigation():
-        activate(environment["name"])
+    activate(environment["name"])
+    page.wait_for_url("**/change/")
     activate("More"), activate("Delete")
     expect(page.locator("#dialog")).to_contain_text("all its files")
     page.keyboard.press("Escape")
@@ -118,14 +118,13 @@ def test_an_environment_is_edited_and_its_terminal_left_with_the_keyboard_alone(
     expect(page.get_by_label("Name")).to_be_focused()
     tab_to("Public"), page.keyboard.press("Space")
     expect(page.get_by_label("Public")).not_to_be_checked()
-    with page.expect_navigation():
-        activate("Save")
+    activate("Save")
     expect(page.locator("#messages")).to_have_text("Saved.")
     assert not environment["public"]
 
-    with page.expect_navigation():
-        activate("Terminal")
-    page.wait_for_load_state("networkidle")
+    activate("Terminal")
+    page.wait_for_url("**/terminal/")
+    expect(page.locator("#terminal textarea")).to_be_attached()
     activate("Open a terminal")
     expect(page.locator("#terminal textarea")).to_be_focused()
     page.keyboard.press("Control+.")

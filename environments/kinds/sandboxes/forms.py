@@ -71,9 +71,7 @@ class NewSession(WorkloadCreation):
 
 class StopForm(forms.ConsoleForm):
     serializer_class = serializers.EndingInput
-    final_snapshot = inputs.SelectField(
-        "Its files", choices=SAVE_OR_NOT, required=False, help_text="A snapshot is taken before the removal."
-    )
+    final_snapshot = inputs.SelectField("Its files", choices=SAVE_OR_NOT, required=False)
 
     def prepare(self) -> None:
         self.initial = {

@@ -229,12 +229,12 @@ class EnvironmentAdmin(ExecTargetAdmin):
         when=_is_live,
         allows=_is_controlled,
         form=forms.EnvironmentSettingsForm,
-        submit_label="Save",
     )
     def edit(self, environment: Environment, scope: Scope, **settings: Any) -> Notice:
         lifecycle.update(environment, **settings)
         if settings.keys() & {"template", "env", "secret_env"} and environment.needs_pod:
-            return Notice.warning("Saved. The app keeps its old template and variables until you restart it.")
+            way = "restart it" if environment.is_up else "suspend it and wake it"
+            return Notice.warning(f"Saved. The app keeps its old template and variables until you {way}.")
         return Notice("Saved.")
 
     deploy = MemberAction(
