@@ -2,7 +2,7 @@ from typing import Any
 
 from django.dispatch import receiver
 
-from billing import caps, documents, lifecycle
+from billing import caps, lifecycle
 from billing.models import Invoice
 from kimo.core import mail
 from kimo.core.models import Change
@@ -10,7 +10,14 @@ from kimo.core.signals import state_changed
 from projects.models import Organization, Project, lock_organization
 from projects.signals import organization_deleted, spend_cap_set
 
-mail.attachment_makers[Invoice.id_prefix] = documents.make_attachment
+
+def _attach_invoice(invoice_id: str) -> mail.Attachment:
+    from billing import documents  # It brings the API's libraries, which would take memory in every process.
+
+    return documents.make_attachment(invoice_id)
+
+
+mail.attachment_makers[Invoice.id_prefix] = _attach_invoice
 
 
 @receiver(state_changed, sender=Project)

@@ -61,7 +61,9 @@ def _list_workloads(request: HttpRequest, kinds: VisibleAdmins) -> list[PanelRow
     for admin, scope in kinds.items():
         live = latest_first(admin, scope).filter(state__in=admin.model.live_states).exclude(state="failed")
         asleep = Case(When(state=admin.sleeping_state, then=1), default=0)
-        for each in live.annotate(asleep=asleep).order_by("asleep", "-changed_at")[:MAX_WORKLOADS]:
+        # Sorting only the ids is quicker than sorting whole rows with their joins.
+        first = live.order_by(asleep, "-changed_at").values("pk")[:MAX_WORKLOADS]
+        for each in latest_first(admin, scope).filter(pk__in=first).annotate(asleep=asleep):
             rows.append(PanelRow(request, admin, each, each.state))
     return sorted(rows, key=lambda row: (row.instance.asleep, -row.since.timestamp()))[:MAX_WORKLOADS]
 

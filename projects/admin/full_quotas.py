@@ -13,7 +13,6 @@ QUOTA_LABELS = {
     "storage_gib": "Storage in GiB",
 }
 # Counting takes a query for each organization with a quota, so all pages share one result for a while.
-CACHE_KEY = "full-quotas"
 CACHED_S_PER_ORGANIZATION = 0.1
 
 
@@ -26,13 +25,10 @@ def describe_full(tenancy: Organization | Project) -> str:
     return f"Its quota is used up ({parts}). Stop or delete something, or ask {who} to raise it."
 
 
-def find_full_ids() -> list[str]:
-    """Return the ids of the organizations and projects that have used up a part of their quota."""
-    has_quota = ~Q(quota={}) & Q(delete_at=None)
-    limited = [
-        *Organization.objects.filter(has_quota).values_list("pk", "pk", "quota"),
-        *Project.objects.filter(has_quota).values_list("pk", "organization", "quota"),
-    ]
+def find_full_ids(model: type[Organization] | type[Project]) -> list[str]:
+    """Return the ids of the organizations, or of the projects, that have used up a part of their quota."""
+    with_quota = model.objects.filter(~Q(quota={}), delete_at=None)
+    limited = list(with_quota.values_list("pk", "organization" if model is Project else "pk", "quota"))
     organization_ids = {organization_id for _, organization_id, _ in limited}
 
     def count() -> list[str]:
@@ -44,7 +40,11 @@ def find_full_ids() -> list[str]:
         ]
 
     cached_s = int(len(organization_ids) * CACHED_S_PER_ORGANIZATION)
-    return list(cache.get_or_set(CACHE_KEY, count, cached_s) or ()) if cached_s else count()
+    return (
+        list(cache.get_or_set(f"full-quotas/{model.__name__}", count, cached_s) or ())
+        if cached_s
+        else count()
+    )
 
 
 def _find_full_parts(quota: dict[str, float], used: quotas.QuotaUse) -> list[str]:

@@ -165,7 +165,7 @@ class ProjectAdmin(TenancyAdmin, StateMachineAdmin):
 
     def problem_filter(self) -> Q:
         is_halted = Q(state=Project.State.DISABLED) | Q(capped_until__gt=timezone.now()) | ~Q(delete_at=None)
-        return is_halted | Q(pk__in=find_full_ids())
+        return is_halted | Q(pk__in=find_full_ids(Project))
 
     def describe_problem(self, instance: Project) -> tuple[str, str]:
         """Return the state and reason for a project that is capped, full, disabled or being deleted."""
@@ -243,7 +243,7 @@ class OrganizationAdmin(TenancyAdmin):
     fields_seen_by = {"audit": MinRole.MEMBER}
 
     def problem_filter(self) -> Q:
-        return Q(pk__in=find_full_ids()) | Q(delete_at__isnull=False, deleted_at=None)
+        return Q(pk__in=find_full_ids(Organization)) | Q(delete_at__isnull=False, deleted_at=None)
 
     def describe_problem(self, instance: Organization) -> tuple[str, str]:
         return (

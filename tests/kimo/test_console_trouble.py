@@ -49,7 +49,9 @@ def test_an_app_that_crashed_and_went_to_sleep_needs_attention(api, organization
 
 def test_a_full_disk_and_a_full_quota_show_until_there_is_room(api, staff, organization):
     member, environment = logged_in_client(organization), api.environment(name="shop")
+    api.environment({"tier": 2}, name="roomy").do("suspend")
     Environment.objects.update(workspace_bytes=row_of(environment).disk_limit_bytes)
+    assert "roomy" not in problems(member)
     staff.patch(f"organizations/{organization.pk}", json={"quota": {"workloads": 1, "cpu": 50}})
     assert "Its disk is full" in problems(member)
     assert "Its quota is used up (Workloads: 1)" in problems(member)

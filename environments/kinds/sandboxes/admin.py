@@ -63,7 +63,7 @@ class SessionAdmin(ExecTargetAdmin):
         was_withdrawn = Q(state_reason=Reason.CLIENT_DELETE)
         return (
             problems.stuck(Session)
-            | self.has_full_disk()
+            | self.has_full_disk(lambda tier: Q(tier=tier))
             | (problems.failed_recently(Session) & ~was_withdrawn)
         )
 

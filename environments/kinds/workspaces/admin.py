@@ -4,12 +4,14 @@ from typing import Any
 from urllib.parse import unquote
 
 from django.contrib import admin
-from django.db.models import OuterRef, Q, QuerySet, Subquery
+from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 from django.http import HttpRequest
 from django.template.defaultfilters import filesizeformat
 from django.template.loader import render_to_string
 from django.utils.html import format_html
 
+from environments.catalog.definition import Definition
+from environments.catalog.models import Template
 from environments.catalog.pods import runtime_notice
 from environments.kinds.workspaces import forms, lifecycle, timers
 from environments.kinds.workspaces.launches import admin as launch_admin  # noqa: F401 (it registers its page)
@@ -47,6 +49,16 @@ def _has_files(environment: Environment) -> bool:
 
 def _is_controlled(environment: Environment, scope: Scope) -> bool:
     return people.has_control(scope, environment.organization_id, environment.ownership)
+
+
+def _has_tier(tier: int) -> Q:
+    """Return the condition for environments that run at this tier. A definition omits its default."""
+    stored = (
+        Q(stored_definition__tier__isnull=True)
+        if tier == Definition().tier
+        else Q(stored_definition__tier=tier)
+    )
+    return Q(Exists(Template.objects.filter(stored, pk=OuterRef("started_template"))))
 
 
 def _describe_deletion(environment: Environment) -> str:
@@ -101,7 +113,9 @@ class EnvironmentAdmin(ExecTargetAdmin):
     bulk_buttons = ["suspend", "wake", "remove"]
 
     def problem_filter(self) -> Q:
-        return Q(state=State.FAILED) | HAS_PROBLEM | problems.stuck(Environment) | self.has_full_disk()
+        return (
+            Q(state=State.FAILED) | HAS_PROBLEM | problems.stuck(Environment) | self.has_full_disk(_has_tier)
+        )
 
     def describe_problem(self, instance: Environment) -> tuple[str, str]:
         if instance.problem:

@@ -126,6 +126,7 @@ class Environment(SecretVariables, ExecTarget):
             newest_first_index("project", condition=LIVE, name="environment_by_project"),
             newest_first_index("state", name="environment_by_state"),
             newest_first_index("organization", condition=HAS_PROBLEM, name="environment_problem"),
+            models.Index(fields=["workspace_bytes"], condition=LIVE, name="environment_by_size"),
             due_index("environment_due"),
             models.Index(
                 fields=["next_snapshot_at"],

@@ -1,8 +1,8 @@
 """The base admin of the workloads in which commands run, with their runs, terminals and files."""
 
 from collections.abc import Callable
-from functools import partial
-from itertools import islice
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 from django.conf import settings
@@ -26,7 +26,6 @@ from kimo.console.model_admins import Tab
 from projects.access import MinRole, Scope
 
 MAX_RUNS_SHOWN = 20
-MAX_FULL_DISKS = 200
 
 
 class RunForm(forms.ConsoleForm):
@@ -87,14 +86,13 @@ class ExecTargetAdmin(WorkloadAdmin):
         shown = [{"run": run, "command": command_line(run), "streams": output_streams(run)} for run in runs]
         return {"runs": shown}
 
-    def has_full_disk(self) -> Q:
-        """Return the condition for the live workloads whose disk is nearly full."""
-        smallest = min(get_tier(number + 1).disk_mib for number in range(len(settings.TIERS))) * 2**20
-        large = self.model.objects.filter(
-            state__in=self.model.live_states, workspace_bytes__gte=smallest * NEARLY_FULL
+    def has_full_disk(self, has_tier: Callable[[int], Q]) -> Q:
+        """Return the condition for the live workloads whose disk is nearly full, given that for a tier."""
+        conditions = (
+            Q(workspace_bytes__gte=get_tier(number).disk_mib * 2**20 * NEARLY_FULL) & has_tier(number)
+            for number in range(1, len(settings.TIERS) + 1)
         )
-        full = (each.pk for each in large.iterator() if describe_full_disk(each))
-        return Q(pk__in=list(islice(full, MAX_FULL_DISKS)))
+        return Q(state__in=self.model.live_states) & reduce(or_, conditions)
 
     def terminal_page(self, request: HttpRequest, pk: str) -> HttpResponse:
         target = self._enter(request, pk)
