@@ -20,7 +20,7 @@ from tests.support.receiver import Receiver
 from tests.support.registry import Registry, busybox_layer
 from tests.support.waiting import ROOT, eventually
 
-PAGES = ("admin/login/", "static/kimo/countdown.js", "static/unfold/css/styles.css", "api/v1/schema")
+PAGES = ("admin/login/", "static/kimo/live.js", "static/unfold/css/styles.css", "api/v1/schema")
 CHOWN_TO_SECOND_USER = "touch file && chown 7 file && stat -c %u file"
 
 

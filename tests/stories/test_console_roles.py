@@ -267,7 +267,9 @@ def test_an_admin_adds_a_tenant_and_takes_a_node_out_of_service(stack, page, con
         confirm_action(page, "Cordon")
         go_to(page, "Overview")
         expect(page.locator("#outages")).to_contain_text("No node takes work")
-        expect(page.locator("#problems article", has_text="local")).to_contain_text("cordoned")
+        expect(
+            page.locator("#problems article", has=page.get_by_role("link", name="local", exact=True))
+        ).to_contain_text("cordoned")
         save_screenshot(page, "front-cordoned")
     finally:
         page.goto(node)

@@ -165,7 +165,8 @@ def test_symlinks_in_an_image_cannot_redirect_a_mount_to_the_host(
         api, containerfile=containerfile, command=command, flag_file="/srv/flag", user=1000
     )
     instance = runtime.settle(api.instance(template=version["name"]), "Running")
-    expected = f"{instance['flag']}\nkept\nls: /machine/: No such file or directory\n1000\n"
+    # The mount at /kimo/debug follows the link within the container, so /machine has that folder alone.
+    expected = f"{instance['flag']}\nkept\ndebug\n1000\n"
     eventually(lambda: api.read(f"{instance.path}/logs")["logs"] == expected)
     assert runtime.output(runtime.session(api, template=version["name"]), "ls /kimo") == "guest\n"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cosign", "skopeo"]
