@@ -15,7 +15,7 @@ def stored_bytes(stack):
 
 
 def billed_bytes(stack):
-    return sum(snapshot["billed_bytes"] for snapshot in stack.api.all("snapshots"))
+    return sum(snapshot["billed_bytes"] for snapshot in stack.api.all("snapshots", limit=1000))
 
 
 def test_ten_rounds_of_write_pause_resume_snapshot_and_restore(stack):
