@@ -7,8 +7,12 @@ from environments.controller.guests import MADE_WITHOUT_GUEST, GuestFailed
 from environments.kinds.challenges.models import Instance
 from environments.runs import guest_requests
 from environments.runtime.pod import Phase, Pod
+from environments.workloads import resource_usage
+from kimo.core.errors import Unavailable
 
 POD_UID = "pod"
+GUEST_DISK_BYTES = 64 * 2**20
+GUEST_MEMORY_BYTES = 20 * 2**20
 
 
 def sync_guest(instance: Instance, pod: Pod | None, actor: str) -> None:
@@ -38,10 +42,31 @@ def _start_guest(instance: Instance, pod: Pod | None, actor: str) -> None:
     if pod and not pod.allows_debugging:
         raise GuestFailed(MADE_WITHOUT_GUEST)
     if pod and _can_exec(pod):
+        if not pod.debug_containers:
+            _check_room_for_guest(instance)
         if contact := guest_requests.start_if_requested(instance, pod):
             guest_requests.record_contact(instance, contact | {POD_UID: pod.uid}, pod, actor)
     elif guest_requests.is_request_overdue(instance):
         raise GuestFailed(f"The instance's command is not running. {instance.reason}")
+
+
+def _check_room_for_guest(instance: Instance) -> None:
+    """Raise GuestFailed if the guest would take the pod past its tier, and so cost the team its files."""
+    try:
+        used = resource_usage.read_latest([instance.pk]).get(instance.pk)
+    except Unavailable as error:
+        raise GuestFailed(error.message.rstrip(".")) from None
+    if not used:
+        return
+    limits = resource_usage.get_limits(instance)
+    for name, used_bytes, limit, needed in (
+        ("disk", used.disk_bytes, limits.disk_bytes, GUEST_DISK_BYTES),
+        ("memory", used.memory_bytes, limits.memory_bytes, GUEST_MEMORY_BYTES),
+    ):
+        if used_bytes and used_bytes + needed > limit:
+            raise GuestFailed(
+                f"Commands need {needed // 2**20} MiB of {name}, and the instance has less free"
+            )
 
 
 def _can_exec(pod: Pod) -> bool:

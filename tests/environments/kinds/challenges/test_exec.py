@@ -13,6 +13,8 @@ from environments.pools.models import Spare
 from environments.runs.models import Run
 from environments.runs.ops import after_restore
 from environments.runtime import current
+from environments.workloads import resource_usage
+from environments.workloads.resource_usage import ResourceSample
 from kimo.ops.restore import Restore
 from kimo.ops.retention import delete_old
 from tests.environments.kinds.challenges.test_pods import call
@@ -224,3 +226,19 @@ def test_a_restore_cancels_queued_runs_and_retention_removes_runs_before_their_i
     with later(180 * 86400):
         delete_old(), delete_old()
     assert (api.get(old.path).status_code, Run.objects.count()) == (404, 0)
+
+
+@pytest.mark.parametrize("name", ["disk", "memory"])
+def test_a_nearly_full_instance_is_not_entered_and_keeps_its_pod(api, runtime, name):
+    instance = runtime.settle(api.instance(IDLE), "Running")
+    pod, limits = runtime.pod(instance), resource_usage.get_limits(row_of(instance))
+    used = {"disk_bytes": 1, "memory_bytes": 1, f"{name}_bytes": getattr(limits, f"{name}_bytes") - 2**20}
+    resource_usage.append_samples({instance.id: ResourceSample(timezone.now(), 0, **used)})
+
+    run = instance.start("true")
+    eventually(lambda: reconcile(instance) or reconcile(run) or run["state"] == "cancelled")
+    assert f"MiB of {name}, and the instance has less free" in run["detail"]
+    assert (runtime.pod(instance).uid, list(runtime.pod(instance).debug_containers)) == (pod.uid, [])
+
+    resource_usage.append_samples({instance.id: ResourceSample(timezone.now(), 0, 1, 1)})
+    assert runtime.output(instance, "echo room") == "room\n"
