@@ -36,6 +36,7 @@ EMAIL_TIMEOUT = 15
 DEFAULT_FROM_EMAIL = config.text("KIMO_EMAIL_FROM", f"Kimo <kimo@{PUBLIC_URL.hostname}>")
 
 RUNTIME = config.runtime()
+ISOLATION_IS_OPTIONAL = config.isolation_is_optional()
 NODE_SOCKET = HOME.node_socket
 DISK = config.disk()
 DEFAULT_IMAGE, HELPER_IMAGE, GUEST_IMAGE, BUILD_IMAGE = builds.images(RUNTIME)

@@ -190,6 +190,11 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     """A folder of the shared volume, in which the local runtime keeps the images' VOLUME folders."""
     user: int | None = None
     """None means the image's own on the local runtime, and USER_ID on Kubernetes."""
+    own_users: bool = False
+    """Whether the pod's users are not the node's, so that it may be root and change users.
+
+    On Kubernetes it then gets a user namespace, unless a RuntimeClass is its sandbox. Local pods always do.
+    """
     capabilities: tuple[str, ...] = ()
     egress: bool | tuple[str, ...] = False
     extra_egress: tuple[str, ...] = field(default=(), name="further_egress")

@@ -122,7 +122,7 @@ def local_ports() -> range:
 
 
 def isolation_is_optional() -> bool:
-    """Return whether the local runtime may run any workload on a machine that allows no containers."""
+    """Return whether any workload may run on a machine or a cluster that cannot isolate it."""
     return choice("KIMO_ISOLATION", "required", "optional") == "optional"
 
 

@@ -125,9 +125,16 @@ def pod(spec: PodSpec, config: ClusterConfig) -> Manifest:
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
             **drop_empty(optional),
-            **({"hostUsers": False} if spec.is_builder and config.user_namespaces else {}),
+            **({"hostUsers": False} if has_user_namespace(spec, config) else {}),
         },
     }
+
+
+def has_user_namespace(spec: PodSpec, config: ClusterConfig) -> bool:
+    """Return whether the pod gets `hostUsers: false`, which a kubelet refuses with most RuntimeClasses."""
+    if spec.is_builder:
+        return config.user_namespaces
+    return spec.own_users and not config.runtime_class
 
 
 def ungate_patch(pod: Pod) -> Manifest:
