@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 
 from django.conf import settings
 
+from environments.runtime import features
 from environments.runtime.nodes import RuntimeNodes
 from environments.runtime.storage import StorageJobs
 from environments.runtime.volumes import RuntimeVolumes
@@ -44,6 +45,14 @@ def check_runtime() -> Iterator[Check]:
     from environments.runtime.local.diagnostics import check_node
 
     return check_node(settings.NODE_SOCKET)
+
+
+def cluster_features() -> features.ClusterFeatures:
+    """Return what Kimo's tests of its Kubernetes cluster have found. Nothing is known of the local runtime.
+
+    It reads the database and not the cluster, so an outage of the cluster does not change it.
+    """
+    return features.read_stored() if settings.RUNTIME == "kubernetes" else features.ClusterFeatures()
 
 
 def cached_isolation() -> Isolation:

@@ -114,6 +114,29 @@ class Installation(models.Model):
         return self.label
 
 
+class ClusterTest(models.Model):
+    """A test that Kimo runs on its Kubernetes cluster with helper pods: its result, and its latest run."""
+
+    name = models.CharField(primary_key=True, max_length=32, db_collation="C")
+    passed = models.BooleanField(null=True)
+    """None until a run has had a clear result. A run with no clear result leaves it as it is."""
+    problem = models.TextField(blank=True)
+    """Why the test has not passed."""
+    concluded_at = models.DateTimeField(null=True)
+
+    run = models.PositiveIntegerField(default=0)
+    """The number of the latest run, which is the generation of its pods."""
+    started_at = models.DateTimeField(null=True)
+    """When the run that is under way began, or None between runs."""
+    obstacle = models.TextField(blank=True)
+    """What the latest run waits for, or why it had no clear result."""
+    next_run_at = models.DateTimeField(default=timezone.now)
+    due_at = models.DateTimeField(null=True, default=timezone.now)
+
+    def __str__(self) -> str:
+        return self.name
+
+
 @cache
 def installation_label() -> str:
     """Return the random label that marks this installation's pods, creating it on first use."""
