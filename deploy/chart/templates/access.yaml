@@ -29,11 +29,15 @@ rules:
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [pods/exec], verbs: [create, get]}
   - {apiGroups: [""], resources: [pods/ephemeralcontainers, pods/resize], verbs: [patch]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create, delete, list]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create, delete, get, list]}
+  - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [""], resources: [secrets], verbs: [create, patch]}
   - {apiGroups: [""], resources: [services], verbs: [create, delete, patch]}
   - {apiGroups: [apps], resources: [deployments], verbs: [create, delete, get, update]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create, delete, list, patch]}
+  {{- if .Values.accessOnly }}
+  - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [kimo-meter], verbs: [create]}
+  {{- end }}
 ---
 {{ include "kimo.binding" (list . (include "kimo.workloadsNamespace" .)) }}
 ---
@@ -58,6 +62,7 @@ metadata:
   namespace: {{ include "kimo.buildsNamespace" . | quote }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [create, delete, list]}
+  - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [pods/exec], verbs: [create, get]}
   - {apiGroups: [""], resources: [secrets], verbs: [create, patch]}

@@ -1,4 +1,32 @@
-{{- if include "kimo.hasMeter" . }}
+{{- /* Takes the context, and the name and namespace of a ServiceAccount that may only read the kubelets' pods and stats. */}}
+{{- define "kimo.meterAccess" -}}
+{{- $role := printf "%s-%s-meter" (first .).Release.Namespace (first .).Release.Name -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ index . 1 }}
+  namespace: {{ quote (last .) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $role }}
+rules:
+  - {apiGroups: [""], resources: [nodes/pods, nodes/stats], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $role }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $role }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ index . 1 }}, namespace: {{ quote (last .) }}}
+{{- end }}
+
+{{- if .Values.accessOnly }}
+# `kimo up` runs the meters itself, and shows the kubelets only this account's token.
+{{ include "kimo.meterAccess" (list . "kimo-meter" (include "kimo.workloadsNamespace" .)) }}
+{{- else if .Values.meter.enabled }}
 {{- $name := printf "%s-meter" .Release.Name }}
 {{- $namespace := include "kimo.meterNamespace" . }}
 {{- $authority := .Values.meter.kubeletAuthority }}
@@ -16,26 +44,7 @@ data:
   {{- end }}
 ---
 {{- end }}
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: {{ $name }}
-  namespace: {{ quote $namespace }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ .Release.Namespace }}-{{ $name }}
-rules:
-  - {apiGroups: [""], resources: [nodes/pods, nodes/stats], verbs: [get]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ .Release.Namespace }}-{{ $name }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ .Release.Namespace }}-{{ $name }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $namespace }}}
+{{ include "kimo.meterAccess" (list . $name $namespace) }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
