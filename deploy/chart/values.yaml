@@ -14,6 +14,7 @@ publicSuffixes: []
 
 # A Secret of yours in this namespace. Each of its keys is a setting, and these must be there:
 # KIMO_SECRET_KEY, KIMO_DATABASE_URL, KIMO_REDIS_URL and KIMO_OBJECTS.
+# With `bundled`, it is optional, and its keys override the generated ones.
 secret: kimo
 # Settings that are not secret, such as KIMO_RUNTIME_CLASS: gvisor. See docs/reference/settings.md.
 settings: {}
@@ -24,6 +25,25 @@ trustedProxies: []
 clusterNetworks: []
 # Whether the first start makes the demo templates, and a public environment.
 demos: false
+
+# A PostgreSQL, a Valkey and a claim for objects in this namespace, and a generated Secret. All of Kimo's processes
+# then run on one node. See values-small.yaml. It needs Helm itself: `helm template` would generate new secrets each time.
+bundled:
+  enabled: false
+  # Empty means the cluster's default class.
+  storageClass: ""
+  # `user` is the id of the image's own account. A database opens only with the major version that made it.
+  postgres:
+    image: docker.io/library/postgres:17
+    user: 999
+    size: 10Gi
+    resources: {requests: {cpu: 50m, memory: 256Mi}, limits: {memory: 1Gi}}
+  valkey:
+    image: docker.io/valkey/valkey:8
+    user: 999
+    resources: {requests: {cpu: 10m, memory: 32Mi}, limits: {memory: 512Mi}}
+  objects:
+    size: 20Gi
 
 ingress:
   enabled: true
@@ -65,6 +85,11 @@ stop:
   delay: 10
   grace: 125
 
+# The seconds that a process has to answer a probe, and to start.
+probes:
+  timeout: 10
+  startup: 180
+
 # Temporary disk space in each porter and web pod, for snapshots, images and build contexts in transit.
 spool:
   size: 30Gi
@@ -73,6 +98,8 @@ spool:
 
 networkPolicy:
   enabled: true
+  # NetworkPolicy peers that may reach the gateway, besides the meters. Empty means anyone.
+  gatewayFrom: []
   # NetworkPolicy peers that may reach web directly, such as Prometheus.
   # Web trusts the X-Forwarded-For header that they send.
   webFrom: []
@@ -83,9 +110,12 @@ createNamespaces: true
 workloads:
   # Empty means <this namespace>-workloads.
   namespace: ""
-  # Set this to `baseline` if templates may run as root.
-  podSecurity: restricted
+  # `restricted` refuses root, even inside a user namespace or a sandboxed runtime.
+  podSecurity: baseline
+  # The claim that holds the workspaces of environments and sessions.
   workspaces:
+    # If false, there are no environments, and a session's workspace is on its node's disk.
+    enabled: true
     size: 50Gi
     # With several nodes, the class must offer ReadWriteMany. Empty means the cluster's default class.
     storageClass: ""
@@ -107,8 +137,7 @@ meter:
   # If empty, a token is generated at the first install. Set one if you apply the output of `helm template`,
   # which would generate a new token each time.
   token: ""
-  # The PEM of the CA that signs the kubelets' certificates, or `none` to skip the check. Empty means the
-  # cluster's CA.
+  # The PEM of the CA that must have signed the kubelets' certificates. If empty, self-signed ones are accepted.
   kubeletAuthority: ""
   nodeSelector: {}
   tolerations: [{operator: Exists}]

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from kimo.core.db.ids import random_label
 from tests.cluster.cluster import Namespace, helm
+from tests.support.claims import storage_class
 from tests.support.fleet import Fleet, ProcessSpec, Replica
 from tests.support.s3 import s3_server
 from tests.support.waiting import eventually
@@ -52,6 +53,9 @@ class Release(Fleet):
         with ExitStack() as running:
             running.callback(self._remove)
             objects = running.enter_context(s3_server(self.subfolder("s3")))
+            store = self.cluster.folder / f"volumes/{self.name}-workloads/kimo-workspaces"
+            shared = running.enter_context(storage_class(self.cluster, store, mode="ReadWriteMany"))
+            self.values["workloads"] = {"workspaces": {"storageClass": shared}}
             server = self.cluster.kubectl("config", "view", "--minify", "-ojsonpath={..server}")
             self.api_port = int(server.rpartition(":")[2])
             super().__enter__()
@@ -143,13 +147,16 @@ class Release(Fleet):
         (daemons,) = self.get("daemonsets", namespace=(namespace := f"{self.name}-meter"))
         spec = self._spec(daemons["spec"]["template"]["spec"], namespace)
         port = self.get("node", "node-1")["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"]
+        (token := self.folder / "kubelet-token").write_text(self.cluster.token(namespace, "kimo-meter"))
+        assert spec.environ["KIMO_KUBELET_TOKEN_FILE"] == "/var/run/kimo/token"
         spec.environ |= {"KIMO_KUBELET_URL": f"https://127.0.0.1:{port}"}
+        spec.environ |= {"KIMO_KUBELET_TOKEN_FILE": str(token)}
         return spec
 
     def _spec(self, pod, namespace, replicas=1):
         (container,) = pod["containers"]
         self.pods[name := container["name"]] = pod
-        environ = self._variables(container, namespace)
+        environ = container_environ(self.cluster, namespace, container)
         addresses = {
             "KIMO_BIND": "127.0.0.1",
             "KIMO_WEB_ADDRESS": self.settings["KIMO_WEB_ADDRESS"],
@@ -175,30 +182,39 @@ class Release(Fleet):
             name, [ENTRYPOINT, *container["args"]], environ, replicas, replica_environ, readiness
         )
 
-    def _variables(self, container, namespace):
-        secrets = {
-            secret["metadata"]["name"]: {
-                key: base64.b64decode(value).decode() for key, value in secret["data"].items()
-            }
-            for secret in self.get("secrets", "--field-selector=type=Opaque", namespace=namespace)
-        }
-        fields, environ = {"spec.nodeName": "node-1", "status.hostIP": "127.0.0.1"}, {}
-        for source in container.get("envFrom", ()):
-            environ |= secrets[source["secretRef"]["name"]]
-        for variable in container["env"]:
-            match variable.get("valueFrom"):
-                case {"secretKeyRef": {"name": secret, "key": key}}:
-                    value = secrets[secret][key]
-                case {"fieldRef": {"fieldPath": path}}:
-                    value = fields[path]
-                case _:
-                    value = variable.get("value", "").replace("$$", "$")
-            environ[variable["name"]] = value
-        return environ
-
     def _remove(self):
-        now = ("--wait=false", "--ignore-not-found")
-        namespaces = (self.name + ending for ending in ("", "-workloads", "-builds", "-meter"))
-        self.cluster.kubectl("delete", "namespace", *namespaces, *now)
-        roles = (f"{self.name}-kimo", f"{self.name}-kimo-meter")
-        self.cluster.kubectl("delete", "clusterrole,clusterrolebinding", *roles, *now)
+        remove_release(self.cluster, self.name)
+
+
+def container_environ(cluster, namespace, container):
+    """Return the environment that a kubelet would give the container."""
+    listed = cluster.kubectl("get", "secrets", "--field-selector=type=Opaque", f"-n{namespace}", "-ojson")
+    secrets = {
+        secret["metadata"]["name"]: {
+            key: base64.b64decode(value).decode() for key, value in secret["data"].items()
+        }
+        for secret in json.loads(listed)["items"]
+    }
+    fields = {"spec.nodeName": "node-1", "status.hostIP": "127.0.0.1", "status.podIP": "127.0.0.1"}
+    environ = {}
+    for source in (each["secretRef"] for each in container.get("envFrom", ())):
+        environ |= secrets.get(source["name"], {}) if source.get("optional") else secrets[source["name"]]
+    for variable in container["env"]:
+        match variable.get("valueFrom"):
+            case {"secretKeyRef": {"name": secret, "key": key}}:
+                value = secrets[secret][key]
+            case {"fieldRef": {"fieldPath": path}}:
+                value = fields[path]
+            case _:
+                value = variable.get("value", "").replace("$$", "$")
+        environ[variable["name"]] = value
+    return environ
+
+
+def remove_release(cluster, namespace):
+    """Delete the namespaces and the cluster's roles of the release in this namespace, without waiting."""
+    now = ("--wait=false", "--ignore-not-found")
+    namespaces = (namespace + ending for ending in ("", "-workloads", "-builds", "-meter"))
+    cluster.kubectl("delete", "namespace", *namespaces, *now)
+    roles = (f"{namespace}-kimo", f"{namespace}-kimo-meter")
+    cluster.kubectl("delete", "clusterrole,clusterrolebinding", *roles, *now)

@@ -22,11 +22,34 @@
 {{ .Values.domain | lower | trimPrefix "*" | trimAll "." }}
 {{- end }}
 
-{{/* Takes the context and a process name. Workloads' network policies admit pods by the first label. */}}
-{{- define "kimo.labels" -}}
+{{/* The labels of all of Kimo's own pods. Workloads' network policies admit pods by the first. */}}
+{{- define "kimo.releaseLabels" -}}
 app.kubernetes.io/name: kimo
-app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* Takes the context and a process name. */}}
+{{- define "kimo.labels" -}}
+{{ include "kimo.releaseLabels" (first .) }}
 app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{/* Takes the context and the name of a bundled server. */}}
+{{- define "kimo.serverLabels" -}}
+app.kubernetes.io/name: {{ last . }}
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+{{- end }}
+
+{{- define "kimo.generatedSecret" -}}
+{{ .Release.Name }}-generated
+{{- end }}
+
+{{- define "kimo.objectsFolder" -}}
+/srv/objects
+{{- end }}
+
+{{- define "kimo.setupArguments" -}}
+[manage, setup, --no-secrets{{ if not .Values.demos }}, --no-demos{{ end }}{{ if .Values.bundled.enabled }}, --wait{{ end }}]
 {{- end }}
 
 {{/* Returns the meter's token. A generated token is stored in the values, so that all templates get the same one. */}}
@@ -55,7 +78,7 @@ KIMO_CLUSTER_NETWORKS: {{ join "," .Values.clusterNetworks | quote }}
 KIMO_NAMESPACE: {{ include "kimo.workloadsNamespace" . | quote }}
 KIMO_GATEWAY_NAMESPACE: {{ .Release.Namespace | quote }}
 KIMO_BUILD_NAMESPACE: {{ ternary (include "kimo.buildsNamespace" .) "" .Values.builds.enabled | quote }}
-KIMO_WORKSPACE_CLAIM: {{ .Values.workloads.workspaces.existingClaim | default "kimo-workspaces" | quote }}
+KIMO_WORKSPACE_CLAIM: {{ with .Values.workloads.workspaces }}{{ ternary (.existingClaim | default "kimo-workspaces") "none" .enabled | quote }}{{ end }}
 KIMO_WEB_ADDRESS: {{ .Release.Name }}-web:8000
 KIMO_BIND: 0.0.0.0
 KIMO_PORT: "8080"
@@ -71,11 +94,18 @@ so that a change restarts the pod, and so that the set-up job of an upgrade has 
 {{- define "kimo.environment" -}}
 {{- $ := first . -}}
 envFrom:
+  {{- if $.Values.bundled.enabled }}
+  - secretRef: {name: {{ include "kimo.generatedSecret" $ }}}
+  - secretRef: {name: {{ $.Values.secret | quote }}, optional: true}
+  {{- else }}
   - secretRef: {name: {{ $.Values.secret | quote }}}
+  {{- end }}
 env:
+  {{- if not $.Values.bundled.enabled }}
   {{- /* These keys are required: without one, each pod would silently use a default in its own home. */}}
   {{- range include "kimo.neededKeys" $ | splitList " " }}
   - {name: {{ . }}, valueFrom: {secretKeyRef: {name: {{ $.Values.secret | quote }}, key: {{ . }}}}}
+  {{- end }}
   {{- end }}
   {{- range $name, $value := merge (dict) (last .) (include "kimo.ownSettings" $ | fromYaml) $.Values.settings }}
   {{- $text := kindIs "string" $value | ternary $value (toJson $value) }}
@@ -101,7 +131,16 @@ imagePullSecrets: [{{ range .Values.imagePullSecrets }}{name: {{ quote . }}}, {{
 {{ include "kimo.pulling" $ }}
 # A Service named kimo would set KIMO_PORT.
 enableServiceLinks: false
-securityContext: {runAsNonRoot: true, runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001}
+securityContext: {runAsNonRoot: true, runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
+{{- if $.Values.bundled.enabled }}
+# The pods share the ReadWriteOnce claim for objects, so they must share a node.
+affinity:
+  podAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      - topologyKey: kubernetes.io/hostname
+        labelSelector:
+          matchLabels: {{- include "kimo.releaseLabels" $ | nindent 12 }}
+{{- end }}
 nodeSelector: {{ $process.nodeSelector | default $.Values.nodeSelector | toJson }}
 tolerations: {{ $process.tolerations | default $.Values.tolerations | toJson }}
 volumes:
@@ -118,6 +157,9 @@ volumes:
     {{- else }}
     emptyDir: {sizeLimit: {{ $.Values.spool.size }}}
     {{- end }}
+  {{- if $.Values.bundled.enabled }}
+  - {name: objects, persistentVolumeClaim: {claimName: {{ $.Release.Name }}-objects}}
+  {{- end }}
   {{- range $.Values.volumes }}
   - {{ toJson . }}
   {{- end }}
@@ -131,14 +173,22 @@ volumeMounts:
   - {name: home, mountPath: /var/lib/kimo}
   - {name: tmp, mountPath: /tmp}
   - {name: spool, mountPath: /var/spool/kimo}
+  {{- if .Values.bundled.enabled }}
+  - {name: objects, mountPath: {{ include "kimo.objectsFolder" . }}}
+  {{- end }}
   {{- range .Values.volumeMounts }}
   - {{ toJson . }}
   {{- end }}
 {{- end }}
 
-{{/* Takes a path. The probes check only their own process, so an outage elsewhere makes no pod unready or restart. */}}
+{{/*
+Takes the context and a path. The probes check only their own process, so an outage elsewhere makes no pod unready or
+restart.
+*/}}
 {{- define "kimo.probes" -}}
-startupProbe: {httpGet: {path: {{ . }}, port: http}, periodSeconds: 2, timeoutSeconds: 10, failureThreshold: 90}
-readinessProbe: {httpGet: {path: {{ . }}, port: http}, periodSeconds: 5, timeoutSeconds: 5}
-livenessProbe: {httpGet: {path: {{ . }}, port: http}, periodSeconds: 15, timeoutSeconds: 10, failureThreshold: 4}
+{{- $values := (first .).Values.probes }}
+{{- $probe := printf "httpGet: {path: %s, port: http}, timeoutSeconds: %d" (last .) (int $values.timeout) -}}
+startupProbe: { {{- $probe }}, periodSeconds: 2, failureThreshold: {{ div $values.startup 2 }}}
+readinessProbe: { {{- $probe }}, periodSeconds: 5}
+livenessProbe: { {{- $probe }}, periodSeconds: 15, failureThreshold: 4}
 {{- end }}

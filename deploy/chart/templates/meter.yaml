@@ -24,7 +24,7 @@ subjects:
 {{- end }}
 
 {{- if .Values.accessOnly }}
-# `kimo up` runs the meters itself, and shows the kubelets only this account's token.
+# `kimo up` runs the meters itself, and shows this account's token to a kubelet that it cannot verify.
 {{ include "kimo.meterAccess" (list . "kimo-meter" (include "kimo.workloadsNamespace" .)) }}
 {{- else if .Values.meter.enabled }}
 {{- $name := printf "%s-meter" .Release.Name }}
@@ -69,6 +69,8 @@ spec:
       securityContext: {runAsUser: 0}
       volumes:
         - {name: home, hostPath: {path: /var/lib/{{ $namespace }}, type: DirectoryOrCreate}}
+        # A kubelet whose certificate cannot be verified is shown only this token.
+        - {name: kubelet-token, projected: {sources: [{serviceAccountToken: {path: token, expirationSeconds: 600}}]}}
         {{- if $hasPem }}
         - {name: kubelet, secret: {secretName: {{ $name }}, items: [{key: authority, path: authority.pem}]}}
         {{- end }}
@@ -79,9 +81,10 @@ spec:
           ports: [{name: http, containerPort: 8081}]
           resources: {{ toJson .Values.meter.resources }}
           securityContext: {{- include "kimo.containerSecurity" . | nindent 12 }}
-          {{- include "kimo.probes" "/healthz" | nindent 10 }}
+          {{- include "kimo.probes" (list . "/healthz") | nindent 10 }}
           volumeMounts:
             - {name: home, mountPath: /var/lib/kimo}
+            - {name: kubelet-token, mountPath: /var/run/kimo, readOnly: true}
             {{- if $hasPem }}
             - {name: kubelet, mountPath: /etc/kimo, readOnly: true}
             {{- end }}
@@ -95,8 +98,9 @@ spec:
             - {name: KIMO_METER_TOKEN, valueFrom: {secretKeyRef: {name: {{ $name }}, key: token}}}
             - {name: KIMO_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: KIMO_NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
-            {{- if $authority }}
-            - {name: KIMO_KUBELET_CA, value: {{ $hasPem | ternary "/etc/kimo/authority.pem" "none" }}}
+            - {name: KIMO_KUBELET_TOKEN_FILE, value: /var/run/kimo/token}
+            {{- if $hasPem }}
+            - {name: KIMO_KUBELET_CA, value: /etc/kimo/authority.pem}
             {{- end }}
             {{- with .Values.settings.KIMO_METER_INTERVAL_S }}
             - {name: KIMO_METER_INTERVAL_S, value: {{ quote . }}}

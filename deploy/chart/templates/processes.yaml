@@ -15,6 +15,7 @@ metadata:
   labels: {{- $labels | nindent 4 }}
 spec:
   replicas: {{ $values.replicas }}
+  progressDeadlineSeconds: {{ add 600 (mul 2 $.Values.probes.startup) }}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:
@@ -35,13 +36,22 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- $labels | nindent 14 }}
+      {{- if $.Values.bundled.enabled }}
+      # No hook can set up a database that the release itself starts, so the pods do it, one at a time.
+      initContainers:
+        - name: setup
+          args: {{ include "kimo.setupArguments" $ }}
+          resources: {{ toJson $values.resources }}
+          {{- include "kimo.container" $ | nindent 10 }}
+          {{- include "kimo.environment" (list $ dict) | nindent 10 }}
+      {{- end }}
       containers:
         - name: {{ $name }}
           args: [serve, {{ $name }}]
           ports: [{name: http, containerPort: {{ $port | default 8081 }}}]
           resources: {{ toJson $values.resources }}
           {{- include "kimo.container" $ | nindent 10 }}
-          {{- include "kimo.probes" (eq $name "gateway" | ternary "/.kimo/healthz" "/healthz") | nindent 10 }}
+          {{- include "kimo.probes" (list $ (eq $name "gateway" | ternary "/.kimo/healthz" "/healthz")) | nindent 10 }}
           {{- include "kimo.environment" (list $ $own) | nindent 10 }}
             {{- if $hearsMeters }}
             - {name: KIMO_METER_TOKEN, valueFrom: {secretKeyRef: {name: {{ $.Release.Name }}-meter, key: token}}}

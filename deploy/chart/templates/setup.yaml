@@ -1,11 +1,27 @@
-{{- if not .Values.accessOnly }}
-{{- $jobs := list (list "setup" "--no-secrets") }}
-{{- if not .Values.demos }}{{ $jobs = list (append (first $jobs) "--no-demos") }}{{ end }}
+{{- if and (not .Values.accessOnly) (or .Values.restored (not .Values.bundled.enabled)) }}
+{{- $jobs := list (include "kimo.setupArguments" . | fromYamlArray) }}
 {{- if .Values.restored }}
-{{- $jobs = append $jobs (list "restored" (printf "--last-invoice=%d" (int .Values.lastInvoice))) }}
+{{- $jobs = append $jobs (list "manage" "restored" (printf "--last-invoice=%d" (int .Values.lastInvoice))) }}
 {{- end }}
-{{- range $position, $command := $jobs }}
-{{- $name := first $command }}
+{{- if .Values.networkPolicy.enabled }}
+# The release's other policies do not exist yet, and some network plugins cut off a pod that no policy selects.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .Release.Name }}-setup
+  namespace: {{ .Release.Namespace | quote }}
+  annotations:
+    helm.sh/hook: pre-install,pre-upgrade
+    helm.sh/hook-weight: "-1"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  podSelector:
+    matchLabels: {{- include "kimo.releaseLabels" . | nindent 6 }}
+    matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [setup, restored]}]
+  policyTypes: [Ingress]
+{{- end }}
+{{- range $position, $arguments := $jobs }}
+{{- $name := index $arguments 1 }}
 {{- $isSetup := eq $name "setup" }}
 ---
 # Helm changes nothing else until this job succeeds, so at install the job cannot use the chart's resources.
@@ -35,7 +51,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: {{ $name }}
-          args: {{ prepend $command "manage" | toJson }}
+          args: {{ toJson $arguments }}
           resources: {{ toJson $.Values.processes.web.resources }}
           {{- include "kimo.container" $ | nindent 10 }}
           {{- include "kimo.environment" (list $ dict) | nindent 10 }}

@@ -50,6 +50,8 @@
 {{- /* `helm template` sees no cluster, and so no namespace. */}}
 {{- if lookup "v1" "Namespace" "" "kube-system" }}
 {{- $data := (lookup "v1" "Secret" .Release.Namespace .Values.secret).data | default dict }}
+{{- $generated := lookup "v1" "Secret" .Release.Namespace (include "kimo.generatedSecret" .) }}
+{{- if not .Values.bundled.enabled }}
 {{- range $needed }}
 {{- if not (get $data .) }}
 {{- fail (printf "There must be a Secret %s in the namespace %s, with the key %s." $.Values.secret $.Release.Namespace .) }}
@@ -58,8 +60,25 @@
 {{- if not (b64dec $data.KIMO_OBJECTS | trim | hasPrefix "s3://") }}
 {{- fail "KIMO_OBJECTS must begin with s3://, since Kimo's pods share no folder." }}
 {{- end }}
+{{- else if and (not $generated) (not $data.KIMO_SECRET_KEY) (lookup "v1" "PersistentVolumeClaim" .Release.Namespace (printf "%s-postgres" .Release.Name)) }}
+{{- fail (printf "The claim %s-postgres holds a database whose Secret %s is gone. Put its KIMO_SECRET_KEY in a Secret %s, or delete the claim to start afresh." .Release.Name (include "kimo.generatedSecret" .) .Values.secret) }}
+{{- else if and $data.KIMO_OBJECTS (not (b64dec $data.KIMO_OBJECTS | trim | hasPrefix "s3://")) }}
+{{- fail (printf "KIMO_OBJECTS must begin with s3://. For the bundled storage, take it out of the Secret %s." .Values.secret) }}
+{{- end }}
 {{- if and .Values.restored (or .Release.IsInstall (lookup "apps/v1" "Deployment" .Release.Namespace (printf "%s-web" .Release.Name))) }}
 {{- fail "Set restored only for the upgrade that follows one with accessOnly. See docs/operations/backup.md." }}
 {{- end }}
+{{- end }}
+{{- end }}
+
+{{- if lookup "v1" "Namespace" "" "kube-system" }}
+{{- with .Values.workloads.workspaces }}
+{{- if and .enabled (not .existingClaim) }}
+{{- $advice := "Under workloads.workspaces, set storageClass, or accessMode: ReadWriteOnce if one node runs all workloads, or enabled: false to do without environments." }}
+{{- include "kimo.requireBindable" (dict "namespace" (include "kimo.workloadsNamespace" $) "name" "kimo-workspaces" "class" .storageClass "mode" .accessMode "advice" $advice) }}
+{{- end }}
+{{- end }}
+{{- if .Values.bundled.enabled }}
+{{- include "kimo.requireBindable" (dict "namespace" .Release.Namespace "name" (printf "%s-postgres" .Release.Name) "class" .Values.bundled.storageClass "mode" "ReadWriteOnce" "advice" "Set bundled.storageClass.") }}
 {{- end }}
 {{- end }}

@@ -1,5 +1,8 @@
 import json
 import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import psycopg
@@ -15,6 +18,9 @@ from projects import lifecycle as projects
 from projects.models import ApiKey, Organization
 
 ADMIN = "admin"
+MIGRATION_LOCK = int.from_bytes(b"kimo-mig")
+RETRY_S = 1
+MAX_WAIT_S = 300
 
 
 class Command(BaseCommand):
@@ -29,14 +35,11 @@ class Command(BaseCommand):
             help="Neither generate nor print a password or a key, as when the output goes to a log.",
         )
         parser.add_argument("--no-demos", action="store_true")
+        parser.add_argument("--wait", action="store_true", help="Wait up to five minutes for PostgreSQL.")
 
-    def handle(self, *, as_json: bool, no_secrets: bool, no_demos: bool, **options: Any) -> None:
-        try:
-            # Not through the pool, which would hide the cause behind a timeout.
-            psycopg.connect(**connection.get_connection_params()).close()
-        except psycopg.Error as error:
-            raise CommandError(f"PostgreSQL cannot be reached. {error}") from None
-        call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+    def handle(self, *, as_json: bool, no_secrets: bool, no_demos: bool, wait: bool, **options: Any) -> None:
+        with _migration_lock(MAX_WAIT_S if wait else 0):
+            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
         installation_label()
         summary = {"Console": f"{settings.PUBLIC_URL.geturl()}/admin/"}
         with transaction.atomic():
@@ -49,6 +52,35 @@ class Command(BaseCommand):
             for set_up in hooks.find("set_up"):
                 summary |= set_up(demo_organization) or {}
         self.stdout.write(json.dumps(summary) if as_json else "\n".join(map(": ".join, summary.items())))
+
+
+def _connect(wait_s: float) -> psycopg.Connection:
+    """Return a new connection, trying for `wait_s` seconds. The pool would hide why an attempt fails."""
+    deadline = time.monotonic() + wait_s
+    while True:
+        try:
+            return psycopg.connect(**connection.get_connection_params())
+        except psycopg.Error as error:
+            if time.monotonic() >= deadline:
+                raise CommandError(f"PostgreSQL cannot be reached. {error}") from None
+        time.sleep(RETRY_S)
+
+
+@contextmanager
+def _migration_lock(wait_s: float) -> Iterator[None]:
+    """Run the block while no other process migrates the database.
+
+    The lock belongs to a transaction, so that it works through PgBouncer. It is polled, because an index
+    that is built concurrently waits for every running statement, and so would wait for one that blocks.
+    """
+    holder = _connect(wait_s)
+    try:
+        while holder.execute("SELECT pg_try_advisory_xact_lock(%s)", [MIGRATION_LOCK]).fetchone() != (True,):
+            holder.rollback()
+            time.sleep(RETRY_S)
+        yield
+    finally:
+        holder.close()
 
 
 def _create_admin(organization: Organization, *, show_secrets: bool) -> dict[str, str]:
