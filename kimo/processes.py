@@ -101,7 +101,7 @@ def node() -> None:
         process = LocalNode(engine, home.workspaces, home.folder("node"), config.disk(), host, ports)
         sample_usage = process.usage_sampler.sample_usage
         service = MeterService(
-            meter_setup, NODE_NAME, process.list_running, POLL_S, sample_usage=sample_usage
+            meter_setup, NODE_NAME, process.list_running, lambda: POLL_S, sample_usage=sample_usage
         )
         with closing(service.start()):
             runner.run(process.serve(node_socket))
@@ -110,9 +110,9 @@ def node() -> None:
 def meter() -> None:
     """Meter the pods on the Kubernetes node KIMO_NODE_NAME, or on every node if that is unset."""
     from environments.meter import fleet
-    from environments.meter.service import MeterService
     from environments.runtime.kubernetes.client import KubernetesClient
-    from environments.runtime.kubernetes.kubelet import POLL_S, Kubelet
+    from environments.runtime.kubernetes.kubelet import Kubelet
+    from environments.runtime.kubernetes.kubelet_connection import MeterToken
     from environments.runtime.kubernetes.nodes import KubernetesNodes
 
     stopping = threading.Event()
@@ -120,18 +120,15 @@ def meter() -> None:
         signal.signal(signum, lambda *_: stopping.set())
     _serve_probe()
     client = KubernetesClient(config.kubeconfig())
-    kubelet_at = partial(
-        Kubelet, client, authority=config.text("KIMO_KUBELET_CA"), namespace=config.namespace()
-    )
+    namespace, ca_file = config.namespace(), billing.kubelet_ca_file()
+    token = MeterToken(client, namespace, config.text("KIMO_KUBELET_TOKEN_FILE"))
+    kubelet_at = partial(Kubelet, client, ca_file=ca_file, meter_token=token, namespace=namespace)
     with config.home().locked("meter"):
         if not (name := config.text("KIMO_NODE_NAME")):
             fleet.run(_meter_setup(), KubernetesNodes(client), kubelet_at, stopping)
             return
         kubelet = kubelet_at(billing.kubelet_url())
-        service = MeterService(
-            _meter_setup(), name, kubelet.list_running, POLL_S, sample_usage=kubelet.sample_usage
-        )
-        with closing(service.start()):
+        with closing(fleet.start_meter(_meter_setup(), name, kubelet, is_on_node=True)):
             stopping.wait()
 
 

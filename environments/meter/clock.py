@@ -1,4 +1,4 @@
-"""Converts a node's monotonic time to Kimo's time, which receipts tell. The node's date is never used."""
+"""Converts between a meter's monotonic time and another clock: Kimo's, or the date of a kubelet's node."""
 
 from pathlib import Path
 
@@ -12,25 +12,30 @@ MAX_SKEW_S = 1
 
 
 class ClockOffset(Struct, frozen=True):
-    """At the node's time `at`, Kimo's clock was ahead by no less than `least` and no more than `most`."""
+    """At the meter's time `at`, the other clock was ahead by no less than `least` and no more than `most`."""
 
     at: float
     least: float
     most: float
 
     def earliest(self, node_time: float) -> float:
-        """Return the earliest time that Kimo's clock can have shown at this time of the node."""
+        """Return the earliest time that the other clock can have shown at this time of the meter."""
         return node_time + self.least - MAX_DRIFT * abs(node_time - self.at)
 
     def latest(self, node_time: float) -> float:
-        """Return the latest time that Kimo's clock can have shown at this time of the node."""
+        """Return the latest time that the other clock can have shown at this time of the meter."""
         return node_time + self.most + MAX_DRIFT * abs(node_time - self.at)
 
-    def intersect(self, other: "ClockOffset") -> "ClockOffset | None":
+    def earliest_node_time(self, shown: float) -> float:
+        """Return the earliest time of the meter at which the other clock can have shown this time."""
+        estimate = shown - self.most
+        return estimate - MAX_DRIFT * abs(estimate - self.at)
+
+    def intersect(self, other: "ClockOffset", skew_s: float = MAX_SKEW_S) -> "ClockOffset | None":
         """Return the bounds that fit both offsets, or None if a clock was set or the machine slept."""
         least = max(other.least, self.earliest(other.at) - other.at)
         most = min(other.most, self.latest(other.at) - other.at)
-        if least > most + MAX_SKEW_S:
+        if least > most + skew_s:
             return None
         return ClockOffset(other.at, min(least, most), max(least, most))
 

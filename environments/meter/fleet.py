@@ -1,15 +1,29 @@
-"""Runs the meters of all nodes in one process, for `kimo up` on Kubernetes, which installs none on them."""
+"""Runs meters on Kubernetes: that of one node, or those of all nodes in one process, for `kimo up`."""
 
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from environments.meter.kubelet_poller import KubeletPoller
 from environments.meter.service import MeterConfig, MeterService
-from environments.runtime.kubernetes.kubelet import POLL_S, Kubelet
+from environments.runtime.kubernetes.kubelet import Kubelet
 from environments.runtime.kubernetes.nodes import KubernetesNodes
 from environments.runtime.workloads import RuntimeUnavailable
 
 LIST_NODES_INTERVAL_S = 5
+
+
+def start_meter(config: MeterConfig, node: str, kubelet: Kubelet, *, is_on_node: bool) -> MeterService:
+    """Start and return a meter that polls the node's kubelet."""
+    poller = KubeletPoller(kubelet.list_commands)
+    return MeterService(
+        config,
+        node,
+        poller.list_running,
+        poller.get_poll_s,
+        sample_usage=kubelet.sample_usage,
+        is_on_node=is_on_node,
+    ).start()
 
 
 def run(
@@ -25,15 +39,7 @@ def run(
             urls = nodes.kubelet_urls()
             for name in {*urls, *(path.stem for path in config.folder.glob("*.log"))} - meters.keys():
                 kubelet = make_kubelet(urls.get(name, ""))
-                service = MeterService(
-                    config,
-                    name,
-                    kubelet.list_running,
-                    POLL_S,
-                    sample_usage=kubelet.sample_usage,
-                    is_on_node=False,
-                )
-                meters[name] = kubelet, service.start()
+                meters[name] = kubelet, start_meter(config, name, kubelet, is_on_node=False)
             for name, (kubelet, service) in list(meters.items()):
                 kubelet.url = urls.get(name, "")
                 if not kubelet.url and service.meter.is_empty:

@@ -1,10 +1,11 @@
 """Tracks when pods have run. Where a time is uncertain, the meter reports the shorter interval."""
 
 import logging
+import re
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import islice
 
 import msgspec
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from environments.meter.clock import ClockOffset
 from environments.meter.wal import WriteAheadLog
-from environments.meter.wire import MAX_INTERVALS, MeterReport, Receipt, RunInterval
+from environments.meter.wire import MAX_INTERVALS, MAX_PROBLEM_CHARS, MeterReport, Receipt, RunInterval
 from environments.runtime.pod import RunningCommand
 
 # A report repeats this much of the time that Kimo has acknowledged, so that no gap opens between reports.
@@ -22,6 +23,9 @@ OVERLAP_S = 60
 MAX_APPENDED_RECORDS = 100
 # A meter that is not on its node counts the time between two polls only if it is shorter than this.
 MAX_POLL_GAP_S = 5
+
+# The commands that run now. Or, from a source that lags, the meter's time until which each surely ran.
+ListRunning = Callable[[], set[RunningCommand] | Mapping[RunningCommand, float]]
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +74,7 @@ class Meter:
         self._logged: dict[str, ObservedRun] = {}
         self._appended_records = 0
         self._last_poll_worked, self._polled_at = False, 0.0
+        self._problem = self._reported_problem = ""
         self.write_log(compact=True)
 
     @property
@@ -82,7 +87,12 @@ class Meter:
         with self._lock:
             return any(run.has_ended for run in self._runs.values())
 
-    def poll(self, list_running: Callable[[], set[RunningCommand]]) -> None:
+    @property
+    def has_unreported_problem(self) -> bool:
+        """Whether polls have begun or ceased to fail since the last report that Kimo acknowledged."""
+        return bool(self._problem) != bool(self._reported_problem)
+
+    def poll(self, list_running: ListRunning) -> None:
         """List the running pods, and start, extend or end their runs. Raises what `list_running` raises.
 
         A process that two successful polls see has run in between. Off the node, that is assumed only for
@@ -90,19 +100,21 @@ class Meter:
         """
         before = self._clock()
         try:
-            pods = list_running()
-        except Exception:
-            self._last_poll_worked = False
+            listed = list_running()
+        except Exception as error:
+            self._last_poll_worked, self._problem = False, _describe(error)
             raise
         after = self._clock()
+        ran_until = listed if isinstance(listed, Mapping) else dict.fromkeys(listed, before)
+        pods = set(ran_until)
         with self._lock:
             is_gap_short = self._last_poll_worked and before - self._polled_at < MAX_POLL_GAP_S
-            self._last_poll_worked, self._polled_at = True, before
+            self._last_poll_worked, self._polled_at, self._problem = True, before, ""
             open_runs = {run.pod: run for run in self._runs.values() if not run.has_ended}
             continuing = pods & open_runs.keys() if self._is_on_node or is_gap_short else set()
             for pod, run in open_runs.items():
                 if pod in continuing:
-                    self._runs[run.id] = replace(run, until=before)
+                    self._runs[run.id] = replace(run, until=max(run.until, ran_until[pod]))
                 else:
                     self._runs[run.id] = replace(run, has_ended=True)
             for pod in pods - continuing:
@@ -137,10 +149,12 @@ class Meter:
         with self._lock:
             runs = list(islice((run for run in self._runs.values() if run.offset), MAX_INTERVALS))
         self.write_log()
-        report = MeterReport(1, self.node, self._last_poll_worked, [run.to_interval() for run in runs])
+        intervals = [run.to_interval() for run in runs]
+        report = MeterReport(1, self.node, self._last_poll_worked, intervals, self._problem)
         before = self._clock()
         receipt, after = send(report), self._clock()
         with self._lock:
+            self._reported_problem = report.problem
             for sent in runs:
                 run = self._runs.pop(sent.id)  # It goes to the back, so that the next report has the others.
                 if not sent.has_ended:
@@ -168,3 +182,8 @@ class Meter:
             for run in runs.values()
             if run.offset or run.boot == self._boot
         }
+
+
+def _describe(error: Exception) -> str:
+    """Return the error's message as one line of ASCII that a report can carry. It may quote a peer."""
+    return re.sub(r"[^!-~]+", " ", str(error)).strip()[:MAX_PROBLEM_CHARS] or type(error).__name__

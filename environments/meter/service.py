@@ -16,10 +16,10 @@ from msgspec.structs import asdict
 
 from environments.meter.client import MeterClient
 from environments.meter.clock import read_boot_id
-from environments.meter.meter import Meter
+from environments.meter.meter import ListRunning, Meter
 from environments.meter.wal import WriteAheadLog
 from environments.meter.wire import MAX_PODS, PodFigures, ResourceReport
-from environments.runtime.pod import PodUsage, RunningCommand
+from environments.runtime.pod import PodUsage
 from kimo.core.errors import Unavailable
 from kimo.core.observability import liveness
 
@@ -44,8 +44,8 @@ class MeterService:
         self,
         config: MeterConfig,
         node: str,
-        list_running: Callable[[], set[RunningCommand]],
-        poll_s: float,
+        list_running: ListRunning,
+        get_poll_s: Callable[[], float],
         *,
         sample_usage: Callable[[], list[PodUsage]],
         is_on_node: bool = True,
@@ -53,7 +53,7 @@ class MeterService:
         self.meter = Meter(
             node, WriteAheadLog(config.folder / f"{node}.log"), read_boot_id(), is_on_node=is_on_node
         )
-        self._config, self._list_running, self._poll_s = config, list_running, poll_s
+        self._config, self._list_running, self._get_poll_s = config, list_running, get_poll_s
         self._stopping, self._run_ended, self._report_due = (threading.Event() for _ in range(3))
         self._failing_since: dict[str, float] = {}
         self._delivered_at = -math.inf
@@ -79,7 +79,7 @@ class MeterService:
                 self._start_sampling_if_needed()
             if self.meter.has_unreported_end:
                 self._run_ended.set()
-            self._stopping.wait(self._poll_s)
+            self._stopping.wait(self._get_poll_s())
 
     def _start_sampling_if_needed(self) -> None:
         """Start the thread that samples resource usage, unless it runs or the node has no pods."""
@@ -107,7 +107,7 @@ class MeterService:
             self.meter.write_log()
             report_interval_s = IDLE_REPORT_INTERVAL_S if self.meter.is_empty else self._config.interval_s
             is_due = time.monotonic() + step_s - self._delivered_at > report_interval_s
-            if is_due or self.meter.has_unreported_end:
+            if is_due or self.meter.has_unreported_end or self.meter.has_unreported_problem:
                 self._report_due.set()
             self._run_ended.wait(step_s)
 

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 PATH = "/api/v1/meter"
 RESOURCES_PATH = f"{PATH}/resources"
 MAX_INTERVALS = MAX_PODS = 1000
+MAX_PROBLEM_CHARS = 1000
 
 Timestamp = Annotated[float, Meta(ge=0, le=2**37)]
 Cores = Annotated[float, Meta(ge=0, le=2**16)]
@@ -29,6 +30,8 @@ class MeterReport(Struct, frozen=True):
     last_poll_worked: bool = field(name="can_see")
     """Whether the meter's last poll of the pods worked. If not, Kimo counts the meter as silent."""
     intervals: Annotated[list[RunInterval], Meta(max_length=MAX_INTERVALS)] = field(name="sightings")
+    problem: Annotated[str, Meta(max_length=MAX_PROBLEM_CHARS, pattern=r"^[ -~]*\Z")] = ""
+    """Why the last poll failed, for the operator."""
 
 
 class Receipt(Struct, frozen=True):

@@ -75,6 +75,16 @@ class DrainForm(forms.ConsoleForm):
     deadline_s = inputs.TextField(required=True, label="All other work ends after", initial="1h")
 
 
+def _explain_unmetered(node: Node) -> str:
+    """Return why what runs on the node is not being charged, or "" if its meter works."""
+    if node.meter_problem:
+        cause = node.meter_problem.rstrip(".")
+        return f"Its meter cannot list its pods, so what runs on it is not being charged. {cause}"
+    return (
+        "Its meter has gone silent, so what runs on it is not being charged" if node.meter_is_silent else ""
+    )
+
+
 @admin.register(Node)
 class NodeAdmin(StateMachineAdmin):
     icon, sidebar = "dns", ("Staff", 10)
@@ -89,17 +99,16 @@ class NodeAdmin(StateMachineAdmin):
     buttons = ["cordon", "uncordon", "drain", "retire", "readmit"]
 
     def problem_filter(self) -> Q:
-        is_silent = Q(meter_is_silent=True, state__in=Node.serving_states)
-        return Q(state__in=[State.UNHEALTHY, *CLOSED_STATES]) | is_silent
+        is_unmetered = (Q(meter_is_silent=True) | ~Q(meter_problem="")) & Q(state__in=Node.serving_states)
+        return Q(state__in=[State.UNHEALTHY, *CLOSED_STATES]) | is_unmetered
 
     def describe_problem(self, instance: Node) -> tuple[str, str]:
-        """Return a label and a sentence for the node's problem: its state, its silent meter, or both."""
+        """Return a label and a sentence for the node's problem: its state, its meter, or both."""
         advice = CLOSED_STATES.get(
             instance.state, instance.reason if instance.state == State.UNHEALTHY else ""
         )
-        is_silent = instance.meter_is_silent and instance.state in Node.serving_states
-        silence = "Its meter has gone silent, so what runs on it is not being charged" if is_silent else ""
-        return instance.state if advice else "silent", ". ".join(filter(None, [advice, silence]))
+        unmetered = _explain_unmetered(instance) if instance.state in Node.serving_states else ""
+        return instance.state if advice else "silent", ". ".join(filter(None, [advice, unmetered]))
 
     def list_warnings(self, request: HttpRequest, instance: Node) -> list[str]:
         if instance.state == State.RETIRED:

@@ -28,7 +28,8 @@ class NodeSerializer(serializers.ModelSerializer):
         model = Node
         fields = (
             *("id", "name", "state", "reason", "problem", "cpu", "memory_mib"),
-            *("meter_heard_at", "meter_is_silent", "notice_until", "deadline", "created_at", "changed_at"),
+            *("meter_heard_at", "meter_is_silent", "meter_problem"),
+            *("notice_until", "deadline", "created_at", "changed_at"),
         )
 
 

@@ -73,7 +73,7 @@ def drain(node: Node, *, actor: str, deadline_s: float = DEADLINE_S, notice_s: f
 
 
 def record_meter_report(report: MeterReport) -> None:
-    """Charge for the usage in a meter's report, and record that the meter was heard.
+    """Charge for the usage in a meter's report, and record that the meter was heard, or its problem.
 
     The report may come from a retired node. Everything is committed when this returns.
     """
@@ -86,6 +86,8 @@ def record_meter_report(report: MeterReport) -> None:
     rating.charge_reported_usage(report.node, usage)
     if report.last_poll_worked:
         metering.mark_heard(report.node)
+    elif report.problem:
+        metering.record_problem(report.node, report.problem)
 
 
 def _apply_on_commit(node: Node) -> None:

@@ -1,7 +1,7 @@
-"""Notices when a node's meter stops reporting, and when it reports again."""
+"""Notices when a node's meter stops reporting or cannot list its pods, and when it works again."""
 
 import logging
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 from django.conf import settings
 from django.db import transaction
@@ -24,8 +24,14 @@ log = logging.getLogger(__name__)
 def mark_heard(node_name: str) -> None:
     """Record that the node's meter has just reported, and emit an event if it had been silent."""
     nodes = Node.objects.filter(LIVE, name=node_name)
-    if not nodes.filter(meter_is_silent=False).update(meter_heard_at=timezone.now()):
-        _set_silence(nodes, is_silent=False, meter_heard_at=timezone.now())
+    heard = {"meter_heard_at": timezone.now(), "meter_problem": ""}
+    if not nodes.filter(meter_is_silent=False).update(**heard):
+        _set_silence(nodes, is_silent=False, **heard)
+
+
+def record_problem(node_name: str, problem: str) -> None:
+    """Store why the node's meter cannot list its pods. The meter does not count as heard."""
+    Node.objects.filter(LIVE, name=node_name).update(meter_problem=problem)
 
 
 def mark_silent_meters(actor: str) -> None:
@@ -36,7 +42,7 @@ def mark_silent_meters(actor: str) -> None:
         log.warning("The meter of %s is silent, so what runs there is not charged until it reports.", node)
 
 
-def _set_silence(nodes: QuerySet[Node], is_silent: bool, **columns: datetime) -> list[Node]:
+def _set_silence(nodes: QuerySet[Node], is_silent: bool, **columns: object) -> list[Node]:
     """Set `meter_is_silent` and `columns` on the nodes whose flag differs, emit events, and return them."""
     event = "node.meter_silent" if is_silent else "node.meter_heard"
     changing, changed = nodes.exclude(meter_is_silent=is_silent), []

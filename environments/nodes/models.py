@@ -44,6 +44,8 @@ class Node(StateMachine):
 
     meter_heard_at = models.DateTimeField(null=True)
     meter_is_silent = models.BooleanField(default=False)
+    meter_problem = models.TextField(blank=True, default="", db_default="")
+    """Why its meter cannot list its pods, as the meter last reported. Empty once it can."""
 
     # What operators have asked for. It is kept while the node is unhealthy.
     closed = models.BooleanField(default=False)

@@ -64,6 +64,9 @@ class Pod(Struct, frozen=True, kw_only=True):
     shares_pids: bool = False
     """Whether the pod's processes can see those of the machine."""
     frozen: bool = False
+    """Whether a freeze has been asked for, or has not been undone yet."""
+    freeze_problem: str = ""
+    """Why a `frozen` pod may still have its CPU, as a sentence for users. Empty if it is known not to."""
     loses_workspace: bool = False
     """Whether the workspace is on the node's disk, and is removed with the pod."""
     allows_debugging: bool = False
@@ -157,6 +160,8 @@ class Pod(Struct, frozen=True, kw_only=True):
         is_transient = any(text in self.message.lower() for text in TRANSIENT_PULL_ERRORS)
         if self.init_error or (self.reason in PULL_ERROR_REASONS and not is_transient):
             return True
+        if self.reason == "FailedCreatePodSandBox":  # Its other causes, such as a lack of addresses, pass.
+            return any(text in self.message.lower() for text in ("support user namespaces", "spec.hostusers"))
         if self.reason == "CreateContainerError":  # Its other causes, such as a timeout, may be transient.
             return "no command specified" in self.message or (self.ended and bool(self.start_error))
         return "no command specified" in self.start_error

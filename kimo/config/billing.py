@@ -65,6 +65,12 @@ def kubelet_url() -> str:
     return config.url("KIMO_KUBELET_URL", f"https://{host_and_port(host, 10250)}", "https")
 
 
+def kubelet_ca_file() -> str:
+    """Return the CA file that must have signed the kubelets' certificates, or "" if there is none."""
+    path = config.text("KIMO_KUBELET_CA")
+    return "" if path.lower() == "none" else path
+
+
 def stripe() -> dict[str, str] | None:
     """Return Stripe's key, webhook secret and API URL, or None if Stripe is not configured."""
     key, secret = config.text("KIMO_STRIPE_KEY"), config.text("KIMO_STRIPE_WEBHOOK_SECRET")

@@ -52,7 +52,9 @@ class BillingDriver:
         """Pause or resume the session. If `is_applied`, also record that its pod has followed."""
         (row := row_of(session)).transition_to(transition, **BY)
         if is_applied:
-            row.update_if_current(applied_pause_serial=row.pause_serial, thawed_pause_serial=row.pause_serial)
+            is_paused = row.state == Session.State.PAUSED
+            effect = {"freeze_problem": ""} if is_paused else {"thawed_pause_serial": row.pause_serial}
+            row.update_if_current(applied_pause_serial=row.pause_serial, **effect)
 
     def end(self, session, reason=Reason.CLIENT_DELETE):
         end(row_of(session), Cause(reason, "By hand"), actor="test")

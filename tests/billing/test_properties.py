@@ -24,7 +24,7 @@ from tests.support.runtimes import row_of
 
 POLL_S, INTERVAL_S = 0.5, 2
 ACTIONS = (
-    *("start", "ready", "ready", "pause", "resume", "delete", "die", "notice"),
+    *("start", "ready", "ready", "pause", "ask_pause", "freeze", "resume", "delete", "die", "notice"),
     *("deliver", "lose_report", "lose_answer", "delay", "repeat", "crash", "reboot", "outage", "close"),
 )
 steps = st.lists(
@@ -44,7 +44,8 @@ class SessionModel:
         self.true_spans = {SESSION: [], meters.PAUSED: []}
 
     def pass_time(self, start, end):
-        if self.is_alive and (meter := {"running": SESSION, "paused": meters.PAUSED}.get(self.state)):
+        by_state = {"running": SESSION, "pausing": SESSION, "paused": meters.PAUSED}
+        if self.is_alive and (meter := by_state.get(self.state)):
             spans = self.true_spans[meter]
             spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, end))
 
@@ -97,18 +98,27 @@ class Simulation:
         for model in self.pick(choice, "running", becomes="paused"):
             self.billing.transition(model.session, Session.pause)
 
+    def ask_pause(self, choice):
+        """Pause a session whose pod keeps its CPU for now."""
+        for model in self.pick(choice, "running", becomes="pausing"):
+            self.billing.transition(model.session, Session.pause, is_applied=False)
+
+    def freeze(self, choice):
+        for model in self.pick(choice, "pausing", becomes="paused"):
+            row_of(model.session).update_if_current(freeze_problem="")
+
     def resume(self, choice):
-        for model in self.pick(choice, "paused", becomes="running"):
+        for model in self.pick(choice, "pausing", "paused", becomes="running"):
             self.billing.transition(model.session, Session.resume)
 
     def delete(self, choice):
         """End a session, and leave its pod running."""
-        for model in self.pick(choice, "running", "paused", becomes="ended"):
+        for model in self.pick(choice, "running", "pausing", "paused", becomes="ended"):
             self.billing.end(model.session)
 
     def die(self, choice):
         """Kill a session's pod without telling Kimo."""
-        for model in self.pick(choice, "running", "paused", "ended"):
+        for model in self.pick(choice, "running", "pausing", "paused", "ended"):
             model.is_alive = False
 
     def notice(self, _):

@@ -1,6 +1,7 @@
 from datetime import timedelta
 from decimal import Decimal
 
+import msgspec
 import pytest
 
 from billing import example_prices, rating
@@ -9,11 +10,15 @@ from environments.kinds.challenges import deadlines
 from environments.kinds.challenges.models import Instance
 from environments.kinds.sandboxes.models import Reason, Session
 from environments.kinds.workspaces.models import Environment
+from environments.meter.meter import Meter
+from environments.meter.wal import WriteAheadLog
+from environments.meter.wire import Receipt
 from environments.nodes.models import Node
+from environments.runtime.workloads import RuntimeUnavailable
 from environments.volumes.models import Volume
 from tests.billing.conftest import APRIL, BY, POD, SESSION, START
 from tests.support import cost
-from tests.support.api import status_and_code
+from tests.support.api import expect, status_and_code
 from tests.support.runtimes import row_of
 from tests.support.waiting import run_concurrently
 
@@ -50,6 +55,35 @@ def test_a_pause_costs_storage_and_a_resume_counts_once_the_pod_has_its_cpu(bill
     assert session.usage() == {SESSION: 13, "paused_gib_month": pytest.approx(gib_months)}
 
 
+def test_a_pause_costs_the_running_price_until_the_pod_is_known_to_have_no_cpu(billing, clock):
+    session = billing.session()
+    clock.wait(10), billing.transition(session, Session.pause, is_applied=False)
+    assert billing.run_for(session, 20).usage() == {SESSION: 30}
+    assert session["state_detail"].endswith("so it is charged at the running price")
+
+    row_of(session).update_if_current(freeze_problem="")
+    gib_months = (512 + 256) / 1024 * 600 / (31 * 86400)
+    assert billing.run_for(session, 600).usage() == {
+        SESSION: 30,
+        "paused_gib_month": pytest.approx(gib_months),
+    }
+    assert session["state_detail"] == "By hand"
+
+
+def test_a_pause_that_never_holds_is_charged_no_longer_than_a_pause_may_last(billing):
+    billing.transition(session := billing.session(), Session.pause, is_applied=False)
+
+    assert billing.run_for(session, 5000).usage() == {SESSION: 3600}
+
+
+def test_a_pause_before_the_last_resume_has_its_cpu_costs_no_compute(billing):
+    billing.transition(session := billing.session(), Session.pause)
+    for transition in (Session.resume, Session.pause):
+        billing.transition(session, transition, is_applied=False)
+
+    assert list(billing.run_for(session, 60).usage()) == ["paused_gib_month"]
+
+
 def test_a_stale_copy_of_the_row_does_not_end_the_billing_interval(billing, clock):
     session = billing.session()
     billing.transition(session, Session.pause), billing.transition(session, Session.resume, is_applied=False)
@@ -65,6 +99,29 @@ def test_an_expiry_counts_at_its_instant_however_late_kimo_acts(billing):
     session = billing.session(max_lifetime_s=30)
 
     assert billing.run_for(session, 100).usage() == {SESSION: 30}
+
+
+def test_a_meter_that_cannot_list_pods_says_why_on_its_node(billing, staff, tmp_path):
+    Node(name="node-1", uid="1", cpu=1, memory_mib=512).save_new(**BY)
+    meter = Meter("node-1", WriteAheadLog(tmp_path / "log"), "boot")
+
+    def send(report):
+        return Receipt(**expect(billing.meter.post("meter", json=msgspec.to_builtins(report)), 200))
+
+    def refuse():
+        raise RuntimeUnavailable("The kubelet answered 403:\0\n" + "é" + "x" * 5000)
+
+    with pytest.raises(RuntimeUnavailable):
+        meter.poll(refuse)
+    assert meter.has_unreported_problem
+    meter.deliver(send)
+    node = staff.read("nodes/node-1")
+    assert (node["meter_problem"][:29], node["meter_heard_at"]) == ("The kubelet answered 403: xxx", None)
+    assert not meter.has_unreported_problem
+
+    meter.poll(set), meter.deliver(send)
+    node = staff.read("nodes/node-1")
+    assert (node["meter_problem"], bool(node["meter_heard_at"])) == ("", True)
 
 
 def test_a_silent_meter_is_flagged_and_its_late_report_is_charged(billing, clock, staff):

@@ -81,6 +81,7 @@ class Invariants:
             self.unsettled_intervals = read(
                 "billing_stretch", "subject", "WHERE ended_at IS NOT NULL AND due_at IS NOT NULL"
             )
+            self.freezes = read("billing_stretch", "subject, started_at", "WHERE meter = 'paused_gib_month'")
             self.seats = {seat.id: seat for seat in read("challenges_seat")}
         self.by_id = {row.id: (kind, row) for kind, rows in self.rows.items() for row in rows}
         self.traces = defaultdict(list)
@@ -123,6 +124,8 @@ class Invariants:
         for row in self.own_rows("session", "running", "paused"):
             if row.applied_turn != row.turn:  # These are the columns of the two pause serials.
                 yield f"{row.id} is {row.state}, and its pod has not followed"
+            elif row.state == "paused" and row.freeze_problem:
+                yield f"{row.id} is paused, and still costs the running price: {row.freeze_problem}"
         for row in self.own_rows("volume", "attached"):
             if self.by_id[row.session_id][1].ended_at:
                 yield f"{row.id} is still attached to {row.session_id}, which has ended"
@@ -329,14 +332,23 @@ class Invariants:
         return self.run.backend.owners.get(record.pod, record.pod)
 
     def billed_times(self, charge):
-        """Return the (start, end) spans in which the charge's subject was in a state that its meter bills."""
-        states = BILLED[self.by_id[charge.subject][0]]
-        states = {"paused"} if charge.meter.startswith("paused") else states - {"paused"}
+        """Return the (start, end) spans in which the charge's subject was in a state that its meter bills.
+
+        A pause costs compute until its pod is known to be frozen.
+        """
         trace = self.traces[charge.subject]
         ends = [*(change.at.timestamp() for change in trace[1:]), float("inf")]
-        return [
-            (each.at.timestamp(), end) for each, end in zip(trace, ends, strict=True) if each.target in states
-        ]
+
+        def spans_in(states):
+            pairs = zip(trace, ends, strict=True)
+            return [(each.at.timestamp(), end) for each, end in pairs if each.target in states]
+
+        pauses = spans_in({"paused"})
+        if charge.meter.startswith("paused"):
+            return pauses
+        freezes = [each.started_at.timestamp() for each in self.freezes if each.subject == charge.subject]
+        unfrozen = [(a, max((at for at in freezes if a <= at < b), default=b)) for a, b in pauses]
+        return spans_in(BILLED[self.by_id[charge.subject][0]] - {"paused"}) + unfrozen
 
 
 def uncovered(span, covers):

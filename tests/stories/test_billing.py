@@ -2,7 +2,7 @@
 
 import re
 import time
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import pairwise
 
 import pytest
@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from tests.support.api import Invoice, status_and_code
 from tests.support.browser import confirm_action, save_screenshot
 from tests.support.meters import meter_on_node
-from tests.support.needs import only_local
+from tests.support.needs import only_kubernetes, only_local
 from tests.support.waiting import eventually
 
 SESSION = "tier1.session_s"
@@ -45,7 +45,10 @@ def test_a_session_that_runs_pauses_and_resumes_is_charged_what_its_trace_says(
 ):
     with meter_on_node(stack, tmp_path) as log:
         session = tenant.session().becomes("running")
-        time.sleep(2), session.do("pause"), time.sleep(2)
+        time.sleep(2), session.do("pause")
+        eventually(lambda: session["state_detail"] == "Paused on request")  # Its CPU limit is known to hold.
+        frozen_by = datetime.now(UTC).isoformat()
+        time.sleep(2)
         asked_at = time.monotonic()
         tenant.post(f"{session.path}:resume?wait=30")
         thaw_s = time.monotonic() - asked_at  # Thawing is not charged, and may be slow on a busy machine.
@@ -54,14 +57,19 @@ def test_a_session_that_runs_pauses_and_resumes_is_charged_what_its_trace_says(
 
     rows = Invoice.draft(tenant).rows()
     charged = sorted((row["started_at"], row["ended_at"]) for row in rows if row["meter"] == SESSION)
+    ((frozen_at, frozen_until),) = [
+        (row["started_at"], row["ended_at"]) for row in rows if row["meter"] != SESSION
+    ]
+    ((paused_at, resumed_at),) = intervals_in_state(session, "paused")
+    assert min(seconds_between(paused_at, frozen_at), seconds_between(frozen_at, frozen_by)) >= 0
+    assert frozen_until == resumed_at
+    (started_at, _), after_resume = intervals_in_state(session, "running")
+    rounding_s = 1 if stack.namespace else 0  # Kubernetes rounds the end of a container down.
     for (start, end), (since, until), free_s in zip(
-        intervals_in_state(session, "running"), charged, (0, thaw_s), strict=True
+        [(started_at, frozen_at), after_resume], charged, (0, thaw_s + rounding_s), strict=True
     ):
         assert min(seconds_between(start, since), seconds_between(until, end)) >= 0
         assert seconds_between(since, until) >= seconds_between(start, end) - 1 - free_s
-    assert [
-        (row["started_at"], row["ended_at"]) for row in rows if row["meter"] != SESSION
-    ] == intervals_in_state(session, "paused")
     assert float(session["cost"]) == pytest.approx(sum(float(row["amount"]) for row in rows))
 
 
@@ -105,6 +113,26 @@ def test_a_session_that_dies_while_its_node_is_frozen_is_not_overcharged(stack, 
         session.becomes("failed"), eventually(lambda: session.id.encode() not in log.read_bytes())
 
     assert 0 < session.usage()[SESSION] <= died_at - datetime.fromisoformat(session["started_at"]).timestamp()
+
+
+@only_kubernetes
+def test_no_charge_lies_past_the_recorded_end_of_a_container(stack, stand_ins, tenant):
+    session = tenant.session({"command": ["sh", "-c", "until [ -e stop ]; do sleep 0.1; done"]})
+    session.becomes("running"), eventually(session.usage)
+
+    def read_end():
+        (pod,) = stack.namespace.get("pods", f"-lkimo.dev/owner={session.id}")
+        return pod["status"]["containerStatuses"][0]["state"].get("terminated", {}).get("finishedAt")
+
+    session.output("(sleep 2; touch stop) >/dev/null 2>&1 &")
+    with stack.frozen("worker"):  # The session stays `running`, so only the meter can end the charge.
+        finished_at = eventually(read_end)
+        log = stack.home.path / "meter" / "node-1.log"
+        eventually(lambda: session.id.encode() not in log.read_bytes())
+        assert session["state"] == "running"
+
+    charged_until = max(row["ended_at"] for row in Invoice.draft(tenant).rows())
+    assert 0 <= seconds_between(charged_until, finished_at) < 2
 
 
 def test_usage_during_an_outage_is_charged_from_the_log_by_the_next_meter(stack, stand_ins, tenant):

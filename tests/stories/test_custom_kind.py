@@ -14,8 +14,8 @@ def stack_with_kiosks(request, new_stack, tmp_path):
     settings = {"DJANGO_SETTINGS_MODULE": "tests.toy_kind.settings", "KIMO_SWEEP_S": "2"}
     namespace = None
     if request.param == "kubernetes":
-        namespace = (cluster := request.getfixturevalue("stand_in")).namespace()
-        settings |= namespace.settings() | {"KIMO_KUBELET_CA": str(cluster.folder / "api.crt")}
+        namespace = request.getfixturevalue("stand_in").namespace()
+        settings |= namespace.settings()
     with new_stack(tmp_path, **settings) as stack:
         stack.namespace = namespace
         yield stack

@@ -54,12 +54,15 @@ def next_step(session: Session, pod: Pod | None, node: Node | None, *, is_node_d
 def is_converged(session: Session, pods: Sequence[Pod]) -> bool:
     """Return whether the session has exactly one pod, alive, at its address, and frozen only if paused.
 
-    The pod need not be ready, because a run may close a port.
+    The pod need not be ready, because a run may close a port. If paused, the price must fit the pod's limit.
     """
+    is_paused = session.state == Session.State.PAUSED
+    if is_paused and any(pod.freeze_problem != session.freeze_problem for pod in pods):
+        return False
     actual = [
         (pod.ref, pod.ended_or_terminating or pod.exit_code is not None, pod.ip, pod.frozen) for pod in pods
     ]
-    return actual == [(session.ref, False, session.pod_ip, session.state == Session.State.PAUSED)]
+    return actual == [(session.ref, False, session.pod_ip, is_paused)]
 
 
 def explain_pod_loss(pod: Pod | None, node: Node | None) -> Cause | None:

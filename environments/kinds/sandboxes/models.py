@@ -28,6 +28,7 @@ DEFAULT_IDLE_S = 900.0
 DEFAULT_LIFETIME_S = 86400.0
 MAX_LIFETIME_S = 30 * 86400
 MAX_PAUSE = timedelta(hours=1)
+FREEZE_UNCONFIRMED = "Its node has not confirmed the pause yet"
 STARTING_STATES = ("pending", "provisioning")
 STARTED_STATES = ("running", "paused", "snapshotting")
 LIVE_STATES = (*STARTING_STATES, *STARTED_STATES, "stopping")
@@ -96,7 +97,7 @@ class Session(SecretVariables, ExecTarget):
     pod_states = (State.PROVISIONING, *STARTED_STATES)
     extra_events = ("drain_notice",)
     billed_states = STARTED_STATES
-    rate_columns = ("thawed_pause_serial", "expires_at")
+    rate_columns = ("thawed_pause_serial", "freeze_problem", "expires_at")
 
     tier = models.PositiveSmallIntegerField()
     volume = models.ForeignKey(Volume, models.PROTECT, null=True, related_name="+", db_index=False)
@@ -141,6 +142,8 @@ class Session(SecretVariables, ExecTarget):
     """The last `pause_serial` that its pod is known to have applied, or -1 if that is unknown."""
     thawed_pause_serial = models.PositiveIntegerField(default=0, db_column="thawed_turn")
     """The `pause_serial` of the last resume that gave its pod's CPU back, even if the guest was silent."""
+    freeze_problem = models.TextField(blank=True, default="", db_default="")
+    """Why its pod may have kept its CPU in the last pause. The paused price applies only if this is empty."""
     troubled_since = models.DateTimeField(null=True)
     """Since when its pod has failed to start, pause, resume or go away, as its last transition requires."""
     node = models.TextField(blank=True)
@@ -193,7 +196,9 @@ class Session(SecretVariables, ExecTarget):
 
     @transition(state, source=State.RUNNING, target=State.PAUSED)
     def pause(self) -> Columns:
-        return self._pause_columns(idle_at=timezone.now() + MAX_PAUSE)
+        # A pod that has not got its CPU back since the last pause is as that pause left it.
+        unconfirmed = {"freeze_problem": FREEZE_UNCONFIRMED} if self.is_thawed else {}
+        return self._pause_columns(idle_at=timezone.now() + MAX_PAUSE) | unconfirmed
 
     @transition(state, source=State.PAUSED, target=State.RUNNING)
     def resume(self) -> Columns:
@@ -255,13 +260,17 @@ class Session(SecretVariables, ExecTarget):
         return super().precondition() & unchanged
 
     def get_rate(self) -> Rate | None:
-        """Return what it costs now, or None. Compute is charged only once a resumed pod has its CPU back."""
+        """Return what it costs now, or None.
+
+        Compute is charged until a paused pod is known to have no CPU, and once a resumed one has it back.
+        """
         if self.state != self.State.PAUSED:
-            has_cpu = self.thawed_pause_serial == self.pause_serial
-            return self.compute_rate(self.tier, self.expires_at) if has_cpu else None
+            return self.compute_rate(self.tier, self.expires_at) if self.is_thawed else None
+        ends_by = min(filter(None, [self.idle_at, self.expires_at]))
+        if self.freeze_problem:
+            return self.compute_rate(self.tier, ends_by)
         with suppress(Invalid):  # The operator has removed its tier.
             tier = get_tier(self.tier)
-            ends_by = min(filter(None, [self.idle_at, self.expires_at]))
             return Rate(meters.PAUSED, (tier.memory_mib + tier.disk_mib) * 2**20, self.generation, ends_by)
         return None
 
@@ -281,8 +290,16 @@ class Session(SecretVariables, ExecTarget):
 
     @property
     def state_detail(self) -> str:
-        """The text of `reason`, without the code that an end puts in front of it."""
-        return self.reason.removeprefix(f"{self.state_reason}: ")
+        """The text of `reason` without an end's code, and why a pause still costs the running price."""
+        detail = self.reason.removeprefix(f"{self.state_reason}: ")
+        if self.state == self.State.PAUSED and self.freeze_problem:
+            return f"{detail}. {self.freeze_problem}, so it is charged at the running price"
+        return detail
+
+    @property
+    def is_thawed(self) -> bool:
+        """Whether its pod has got its CPU back since the last pause, or has never been paused."""
+        return self.thawed_pause_serial == self.pause_serial
 
     @property
     def started(self) -> bool:

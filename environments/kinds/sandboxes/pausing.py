@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from django.db import transaction
+from django.db.models import Q
 from django.utils import timezone
 
 from billing.tiers import get_tier
@@ -18,12 +19,23 @@ from environments.runtime.pod import Pod
 from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core.errors import KimoError
 
+FREEZE_REFUSED = "The cluster has refused to lower its CPU limit"
+
 
 def sync_pod(session: Session, pod: Pod, actor: str, timeout_s: float = 2) -> None:
     """Freeze or thaw the pod to match the session, and record the result. A lasting problem ends it."""
     is_paused = session.state == Session.State.PAUSED
-    if not session.started or not (session.is_pausing_or_resuming or (pod.frozen and not is_paused)):
-        return
+    if session.is_pausing_or_resuming or (session.started and pod.frozen and not is_paused):
+        _apply_transition(session, pod, actor, timeout_s)
+    elif is_paused and pod.frozen:
+        _record_freeze(session, pod)
+    elif is_paused and Session.objects.filter(session.precondition(), pk=session.pk).exists():
+        _take_cpu(session, pod)  # No resume explains this, so the freeze was refused, or undone from outside.
+
+
+def _apply_transition(session: Session, pod: Pod, actor: str, timeout_s: float) -> None:
+    """Apply the session's last pause or resume to its pod, and record that or the problem."""
+    is_paused = session.state == Session.State.PAUSED
     problem = _freeze(session, pod, actor, timeout_s) if is_paused else _thaw(session, pod, timeout_s)
     with transaction.atomic():
         if problem:
@@ -41,7 +53,26 @@ def _freeze(session: Session, pod: Pod, actor: str, timeout_s: float) -> Cause |
     if not pod.frozen:
         runs.kill_cancelled(session, actor)
     guest_problem = _tell_guest(session, timeout_s, frozen=True)
-    return None if current.workloads().freeze(pod) else guest_problem
+    return None if _take_cpu(session, pod) else guest_problem
+
+
+def _take_cpu(session: Session, pod: Pod) -> bool:
+    """Have the runtime freeze the pod, and record whether that holds. Returns whether it leaves no CPU."""
+    runtime = current.workloads()
+    leaves_none = runtime.freeze(pod)
+    for each in runtime.list(session.pk):
+        if each.uid == pod.uid and not each.ended_or_terminating:
+            _record_freeze(session, each)
+    return leaves_none
+
+
+def _record_freeze(session: Session, pod: Pod) -> None:
+    """Store why the paused session's pod may still have its CPU, or that it has none. That sets its price."""
+    problem = pod.freeze_problem if pod.frozen else FREEZE_REFUSED
+    if problem != session.freeze_problem:
+        # An older view of the pod must not raise the price again after a newer one has lowered it.
+        is_latest = Q(freeze_problem=session.freeze_problem) if problem else Q()
+        session.update_if_current(is_latest, freeze_problem=problem)
 
 
 def _thaw(session: Session, pod: Pod, timeout_s: float) -> Cause | None:

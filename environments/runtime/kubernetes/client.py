@@ -174,7 +174,10 @@ class KubernetesClient:
         return {name: value for name, value in headers.items() if name.lower() == "authorization"}
 
     def tls_context(self, ca_file: str = "") -> ssl.SSLContext:
-        """Return a TLS context that trusts `ca_file`: a path, NO_VERIFY, or empty for the cluster's CA."""
+        """Return a TLS context that has the client's certificate, and trusts `ca_file` or the cluster's CA.
+
+        With no `ca_file`, it verifies nothing if the kubeconfig has `insecure-skip-tls-verify`.
+        """
         return _tls_context(self._api.configuration, ca_file)
 
     @contextmanager

@@ -1,83 +1,146 @@
 """Asks a node's kubelet what runs on it, since the API server reports a dead node's pods as running."""
 
 import json
+from contextlib import suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 
-import urllib3
+from msgspec import Struct
+from urllib3 import BaseHTTPResponse
 
 from environments.runtime.kubernetes import manifests
-from environments.runtime.kubernetes.client import NO_VERIFY, KubernetesClient, KubernetesError, ignore_status
+from environments.runtime.kubernetes.client import KubernetesClient
 from environments.runtime.kubernetes.containers import Manifest
+from environments.runtime.kubernetes.kubelet_connection import KubeletConnection, KubeletError, MeterToken
 from environments.runtime.kubernetes.status import read_ref
 from environments.runtime.pod import PodUsage, RunningCommand
 from environments.runtime.spec import MAIN, PodRef
 from environments.runtime.workloads import RuntimeUnavailable
 
-POLL_S = 0.5
+# A kubelet answers /runningpods/ from a cache of at most this age, its `runtimeCacheRefreshPeriod`.
+MAX_CACHE_AGE_S = 3
 TIMEOUT_S = 3
 STATS_TIMEOUT_S = 10
 
 
-class Kubelet:
-    """A client for one kubelet. `authority` is the CA file for its certificate: if empty, the cluster's."""
+class CommandListing(Struct, frozen=True):
+    """What a kubelet says of the main commands of Kimo's pods. Dates are its node's, in whole seconds."""
 
-    def __init__(self, client: KubernetesClient, url: str, authority: str, namespace: str) -> None:
-        self.url, self._client, self._ca_file, self._namespace = url, client, authority, namespace
-        self._pools = urllib3.PoolManager(1, maxsize=2, retries=False)  # One connection for each caller.
+    started: set[RunningCommand] = set()
+    """Those whose pod's status says that they run. It comes back from the API server, and can be very old."""
+    terminating: set[RunningCommand] = set()
+    """Those of `started` whose pod is being deleted."""
+    alive: set[RunningCommand] = set()
+    """Those of `started` that the container runtime has had running within the last MAX_CACHE_AGE_S."""
+    finished_at: dict[str, float] = {}
+    """The recorded end of each command that has one, by its `process`."""
+    date: float | None = None
+
+
+class Kubelet:
+    """A client for one kubelet. KubeletConnection describes `ca_file` and `meter_token`."""
+
+    def __init__(
+        self, client: KubernetesClient, url: str, *, ca_file: str, meter_token: MeterToken, namespace: str
+    ) -> None:
+        self.url, self._namespace = url, namespace
+        self._connection = KubeletConnection(client, ca_file, meter_token)
         self._claimed_refs: dict[str, PodRef] = {}
         """The pods of the last poll that are not spares, by uid. The kubelet's stats have no labels."""
-        if authority.lower() == NO_VERIFY:
-            urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
 
-    def list_running(self) -> set[RunningCommand]:
-        """Return the main commands of Kimo's pods that run on the node. Raises RuntimeUnavailable."""
+    def list_commands(self) -> CommandListing:
+        """Return the state of the main commands of Kimo's pods on the node. Raises RuntimeUnavailable."""
         if not self.url:  # The node has left the cluster.
-            return set()
-        pods = self._get_pods("/pods")
-        found = {pod["metadata"]["uid"]: command for pod in pods if (command := self._read_command(pod))}
-        refs = {uid: read_ref(pod) for pod in pods if (uid := pod["metadata"]["uid"]) in found}
+            return CommandListing()
+        response = self._get("/pods")
+        pods = {pod["metadata"]["uid"]: pod for pod in _read_list(response) if self._is_chargeable(pod)}
+        started = {uid: command for uid, pod in pods.items() if (command := _read_command(pod))}
+        terminating = {uid for uid in started if "deletionTimestamp" in pods[uid]["metadata"]}
+        refs = {uid: read_ref(pods[uid]) for uid in started.keys() - terminating}
         self._claimed_refs = {uid: ref for uid, ref in refs.items() if ref.owner.project}
-        # The statuses in /pods came back from the API server. /runningpods/ is first-hand, but has no labels.
-        if found:
-            with ignore_status(404, 405):  # The kubelet's debugging handlers are off.
-                alive = {pod["metadata"]["uid"] for pod in self._get_pods("/runningpods/") if _has_main(pod)}
-                return {found[uid] for uid in found.keys() & alive}
-        return set(found.values())
+        return CommandListing(
+            started=set(started.values()),
+            terminating={started[uid] for uid in terminating},
+            alive={started[uid] for uid in self._filter_alive(set(started))},
+            finished_at={process: at for pod in pods.values() for process, at in _read_ends(pod).items()},
+            date=_read_date(response),
+        )
 
     def sample_usage(self) -> list[PodUsage]:
-        """Return what each workload's pod that `list_running` last saw uses. Raises RuntimeUnavailable."""
+        """Return what each workload's pod that `list_commands` last saw uses. Raises RuntimeUnavailable."""
         if not (self.url and (refs := self._claimed_refs)):
             return []
-        stats = self._get("/stats/summary", STATS_TIMEOUT_S).get("pods") or []
+        stats = _read_list(self._get("/stats/summary", STATS_TIMEOUT_S), "pods")
         return [_read_usage(ref, each) for each in stats if (ref := refs.get(each["podRef"]["uid"]))]
 
-    def _read_command(self, pod: Manifest) -> RunningCommand | None:
-        """Return the pod's main command if it runs and is chargeable: Kimo's, no helper, not terminating."""
-        metadata, statuses = pod["metadata"], pod.get("status", {}).get("containerStatuses", [])
-        main: Manifest = next((each for each in statuses if each["name"] == MAIN), {})
-        owner = metadata.get("labels", {}).get(manifests.OWNER)
-        is_ours = owner and metadata.get("namespace") == self._namespace
-        # A pod that is being deleted is in its grace period, which is not charged.
-        is_running = "running" in main.get("state", {}) and "deletionTimestamp" not in metadata
-        if is_ours and is_running and (ref := read_ref(pod)).role == MAIN:
-            process = f"{metadata['uid']}/{main.get('restartCount', 0)}"
-            return RunningCommand(process, ref.owner.id, ref.generation)
-        return None
+    def _is_chargeable(self, pod: Manifest) -> bool:
+        """Return whether the pod is Kimo's, and is no helper."""
+        metadata = pod["metadata"]
+        has_owner = manifests.OWNER in metadata.get("labels", {})
+        return has_owner and metadata.get("namespace") == self._namespace and read_ref(pod).role == MAIN
 
-    def _get_pods(self, path: str) -> list[Manifest]:
-        """Return the pods that the kubelet lists at that path. Raises RuntimeUnavailable."""
-        return self._get(path, TIMEOUT_S).get("items") or []
-
-    def _get(self, path: str, timeout_s: float) -> Manifest:
-        """Return the kubelet's decoded response for that path. Raises RuntimeUnavailable."""
-        headers, tls = self._client.auth_headers(), self._client.tls_context(self._ca_file)
+    def _filter_alive(self, uids: set[str]) -> set[str]:
+        """Return those of these pods' uids whose main container the container runtime lists as running."""
         try:
-            pool = self._pools.connection_from_url(self.url, {"ssl_context": tls})
-            response = pool.request("GET", path, headers=headers, timeout=timeout_s)
-        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
-            raise RuntimeUnavailable(f"The kubelet cannot be reached: {error}") from None
-        if response.status != 200:
-            raise KubernetesError(response.status, response.data)
-        return json.loads(response.data)
+            running = _read_list(self._get("/runningpods/")) if uids else []
+        except KubeletError as error:
+            if error.http_status not in (404, 405):
+                raise
+            return uids  # The kubelet's debugging handlers are off, so the statuses are all that there is.
+        return uids & {pod["metadata"]["uid"] for pod in running if _has_main(pod)}
+
+    def _get(self, path: str, timeout_s: float = TIMEOUT_S) -> BaseHTTPResponse:
+        return self._connection.get(self.url, path, timeout_s)
+
+
+def _read_list(response: BaseHTTPResponse, key: str = "items") -> list[Manifest]:
+    """Return the list under that key of the response's JSON object. Raises RuntimeUnavailable."""
+    try:
+        return json.loads(response.data).get(key) or []
+    except (ValueError, AttributeError):
+        raise RuntimeUnavailable("The kubelet's answer is not a JSON object. Check its address.") from None
+
+
+def _read_date(response: BaseHTTPResponse) -> float | None:
+    """Return the time in the response's Date header, or None if it has no valid one."""
+    with suppress(ValueError):
+        return parsedate_to_datetime(response.headers.get("Date", "")).timestamp()
+    return None
+
+
+def _main_status(pod: Manifest) -> Manifest:
+    statuses = pod.get("status", {}).get("containerStatuses", [])
+    return next((each for each in statuses if each["name"] == MAIN), {})
+
+
+def _process_id(pod: Manifest, restarts: int) -> str:
+    return f"{pod['metadata']['uid']}/{restarts}"
+
+
+def _read_command(pod: Manifest) -> RunningCommand | None:
+    """Return the pod's main command if its status says that it runs, and otherwise None."""
+    main, ref = _main_status(pod), read_ref(pod)
+    process = _process_id(pod, main.get("restartCount", 0))
+    return (
+        RunningCommand(process, ref.owner.id, ref.generation) if "running" in main.get("state", {}) else None
+    )
+
+
+def _read_ends(pod: Manifest) -> dict[str, float]:
+    """Return when the pod's latest main commands ended, by process id, as far as its status says."""
+    main = _main_status(pod)
+    state, last_state, restarts = (
+        main.get("state", {}),
+        main.get("lastState", {}),
+        main.get("restartCount", 0),
+    )
+    # During a back-off, the count has not been raised yet.
+    states = {restarts: last_state} if "waiting" in state else {restarts: state, restarts - 1: last_state}
+    return {
+        _process_id(pod, number): datetime.fromisoformat(finished_at).timestamp()
+        for number, each in states.items()
+        if (finished_at := each.get("terminated", {}).get("finishedAt"))
+    }
 
 
 def _has_main(pod: Manifest) -> bool:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from environments.runtime.kubernetes import containers, early_pass, manifests
 from environments.runtime.kubernetes.containers import Manifest
+from environments.runtime.kubernetes.cpu_limit import explain_freeze_problem, has_frozen_cpu
 from environments.runtime.pod import (
     PULL_ERROR_REASONS,
     START_ERROR_REASONS,
@@ -36,6 +37,7 @@ def read_pod(manifest: Manifest) -> Pod:
     by_name, statuses = {each["name"]: each for each in spec["containers"]}, _container_statuses(status)
     main, annotations = by_name.get(MAIN, {}), metadata.get("annotations", {})
     ports = zip(annotations.get(manifests.PORT_NAMES, "").split(","), main.get("ports", []), strict=False)
+    is_frozen = has_frozen_cpu(main) or has_frozen_cpu(statuses[0])
     pod = Pod(
         ref=read_ref(manifest),
         uid=metadata["uid"],
@@ -46,7 +48,8 @@ def read_pod(manifest: Manifest) -> Pod:
         node_address=status.get("hostIP", ""),
         ip=status.get("podIP", ""),
         ports={name: port["containerPort"] for name, port in ports},
-        frozen=_is_frozen(main) or _is_frozen(statuses[0]),
+        frozen=is_frozen,
+        freeze_problem=explain_freeze_problem(manifest) if is_frozen else "",
         loses_workspace=any(volume["name"] == containers.SCRATCH for volume in spec.get("volumes", [])),
         allows_debugging=any(volume["name"] == containers.DEBUG for volume in spec.get("volumes", [])),
         debug_containers=tuple(
@@ -73,7 +76,7 @@ def _read_debug_status(container: Manifest, pod_status: Manifest) -> DebugContai
         )
     waiting = state.get("waiting", {})
     if waiting.get("reason") in PULL_ERROR_REASONS:
-        cause = _shorten(waiting.get("message", waiting["reason"]))
+        cause = shorten(waiting.get("message", waiting["reason"]))
         return DebugContainerStatus(name, f"The image cannot be pulled ({cause})")
     return DebugContainerStatus(name)
 
@@ -94,7 +97,7 @@ def _container_statuses(status: Manifest) -> list[Manifest]:
     unfinished_init = [
         each
         for each in status.get("initContainerStatuses", [])
-        if each["name"] in (containers.SEEDER, containers.INIT_CONTAINER)
+        if each["name"] in containers.INIT_CONTAINERS
         and each.get("state", {}).get("terminated", {}).get("exitCode") != 0
     ]
     return [by_name.get(MAIN, {}), *services, *unfinished_init]
@@ -117,11 +120,6 @@ def _last_exit(container: Manifest) -> Manifest:
     return state.get("terminated") or last_state.get("terminated") or {}
 
 
-def _is_frozen(container: Manifest) -> bool:
-    """Return whether a container's spec (what was asked) or status (what was done) has the frozen CPU."""
-    return (container.get("resources") or {}).get("limits", {}).get("cpu") == containers.FROZEN_CPU
-
-
 def _container_view(pod: Pod, status: Manifest, container: Manifest, scheduling: Manifest | None) -> Pod:
     """Return the pod with one container's readiness, restarts, reason and last exit filled in."""
     name, state, last_exit = container.get("name", ""), container.get("state", {}), _last_exit(container)
@@ -134,14 +132,14 @@ def _container_view(pod: Pod, status: Manifest, container: Manifest, scheduling:
         service=containers.service_name(name),
         restarts=container.get("restartCount", 0),
         reason=cause.get("reason", ""),
-        message=_shorten(cause.get("message", "")),
+        message=shorten(cause.get("message", "")),
         exit_code=last_exit.get("exitCode"),
-        start_error=_shorten(start_error),
+        start_error=shorten(start_error),
         out_of_memory=last_exit.get("reason") == "OOMKilled",
     )
 
 
-def _shorten(message: str) -> str:
+def shorten(message: str) -> str:
     """Cut the middle out of a long error message. The cause is at its end, under each layer's prefix."""
     half = MAX_MESSAGE_CHARS // 2
     return message if len(message) <= MAX_MESSAGE_CHARS else f"{message[:half]}…{message[-half:]}"

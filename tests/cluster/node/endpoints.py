@@ -2,19 +2,26 @@
 
 import asyncio
 import json
+import math
 import os
-import ssl
+import time
 from contextlib import suppress
 
 from aiohttp import web
 
+from tests.cluster.node import access
 from tests.cluster.node.sandbox import reader_of
 
 STDIN, STDOUT, STDERR, STATUS, CLOSE = 0, 1, 2, 3, 255
+RUNTIME_CACHE_S = 3
 
 
-async def serve(node, certificates):
-    """Start the kubelet's HTTPS server, and return its port."""
+async def serve(node, _cluster=None):
+    """Start the kubelet's HTTPS server, and return its port.
+
+    Logs and exec are open to all, since the test cluster's API server has no certificate to show a kubelet.
+    """
+    cached_pods, cached_at = [], -math.inf
 
     def container_of(request):
         where = request.match_info
@@ -57,8 +64,15 @@ async def serve(node, certificates):
         return web.json_response({"kind": "PodList", "items": [pod.manifest for pod in node.pods.values()]})
 
     async def running_pods(request):
-        """List the running pods as a container runtime knows them, with no labels and no status."""
-        items = [
+        """List the running pods from a cache, which gets as old as a kubelet's ever does."""
+        nonlocal cached_pods, cached_at
+        if time.monotonic() - cached_at > RUNTIME_CACHE_S:
+            cached_at, cached_pods = time.monotonic(), list_running()
+        return web.json_response({"kind": "PodList", "items": cached_pods or None})
+
+    def list_running():
+        """Return the running pods as a container runtime knows them, with no labels and no status."""
+        return [
             {
                 "metadata": {"name": pod.name, "namespace": pod.namespace, "uid": pod.uid},
                 "spec": {"containers": alive},
@@ -66,23 +80,20 @@ async def serve(node, certificates):
             for pod in node.pods.values()
             if (alive := [{"name": name} for name, each in pod.containers.items() if each.is_alive()])
         ]
-        return web.json_response({"kind": "PodList", "items": items or None})
 
     async def stats(request):
         running = [pod.stats.summarize() for pod in node.pods.values() if pod.ip and not pod.ended]
         return web.json_response({"node": {"nodeName": node.name}, "pods": running})
 
-    app = web.Application()
+    app, guard = web.Application(), access.Access(node).guard
     app.router.add_get("/containerLogs/{namespace}/{pod}/{container}", logs)
     app.router.add_route("*", "/exec/{namespace}/{pod}/{container}", execute)
-    app.router.add_get("/pods", pods)
-    app.router.add_get("/runningpods/", running_pods)
-    app.router.add_get("/stats/summary", stats)
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.load_cert_chain(certificates / "api.crt", certificates / "api.key")
+    app.router.add_get("/pods", guard("pods", pods))
+    app.router.add_get("/runningpods/", guard("pods", running_pods))
+    app.router.add_get("/stats/summary", guard("stats", stats))
     runner = web.AppRunner(app)
     await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=context).start()
+    await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=access.tls_context(node.folder)).start()
     return runner.addresses[0][1]
 
 
