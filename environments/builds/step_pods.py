@@ -8,7 +8,7 @@ from django.db import transaction
 
 from environments.builds import deadline
 from environments.builds.outcomes import StepFailed, StepWaiting
-from environments.catalog import logs
+from environments.catalog import isolation, logs
 from environments.catalog.models import Template
 from environments.controller import guests, pod_actions
 from environments.guest.channel import Unreachable, sanitize
@@ -53,6 +53,7 @@ def ensure_running_pod(template: Template, spec: PodSpec) -> Pod:
 
     A lost pod is replaced, and the step restarts. Raises `StepFailed` if the pod crashes or can never start.
     """
+    isolation.check_organization(template.organization_id)
     pod = pod_actions.find(list_pods(template.pk), spec.ref)
     if pod is None:
         _create_pod(template, spec)

@@ -1,5 +1,7 @@
 """The build steps that make a template's starting snapshot, and check that its command starts."""
 
+import re
+
 from django.conf import settings
 from django.db import transaction
 from django.utils import timezone
@@ -7,7 +9,7 @@ from msgspec.structs import replace
 
 from environments.builds import step_pods
 from environments.builds.outcomes import StepFailed, StepResult, StepWaiting, image_columns
-from environments.catalog.models import BUILT_IMAGE, Template
+from environments.catalog.models import Template
 from environments.catalog.pods import IDLE_COMMAND, pod_spec
 from environments.controller import guests
 from environments.guest import bundle
@@ -95,18 +97,27 @@ def boot(template: Template) -> StepResult:
 
 
 def _read_passwd(template: Template, pod: Pod) -> Columns:
-    """Return the columns that record the main image's /etc/passwd, if the pod can show it.
+    """Return the columns that record the main image's /etc/passwd and user, if the pod can show them.
 
-    A kubelet gives a pod's user no account, so later pods get a copy of the file with one added.
+    Later pods on Kubernetes then need no init containers to find them out.
     """
-    main = template.images.get(template.definition.image or BUILT_IMAGE)
+    main = template.main_image
     if settings.RUNTIME == "local" or not main:
         return {}
     result = current.workloads().execute(pod, ["cat", "/etc/passwd"], "")
     if not result.succeeded or "\0" in result.output or len(result.output) > MAX_PASSWD_CHARACTERS:
         return {}
-    images = [replace(each, passwd=result.output) if each == main else each for each in template.image_list]
-    return image_columns(images)
+    read = replace(main, passwd=result.output, account=_read_image_account(template, pod))
+    return image_columns([read if each == main else each for each in template.image_list])
+
+
+def _read_image_account(template: Template, pod: Pod) -> tuple[int, int] | None:
+    """Return the user and group ids of the pod's main container, or None unless its image chose them."""
+    if template.definition.user is not None or not current.cluster_features().user_namespaces:
+        return None
+    status = current.workloads().execute(pod, ["cat", "/proc/self/status"], "").output
+    found = re.search(r"^Uid:\s+(\d{1,9})\s.*\nGid:\s+(\d{1,9})\s", status, re.MULTILINE)
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def _boot_spec(template: Template) -> PodSpec:

@@ -10,6 +10,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from environments.runtime.spec import USER_ID
+
 FORMAT = 1
 
 POOLED_KINDS: list[str] = []
@@ -78,6 +80,11 @@ class Definition(Struct, frozen=True):
     def has_image(self) -> bool:
         """Return whether the template names or builds its main image, instead of using the default one."""
         return bool(self.image or self.containerfile)
+
+    @property
+    def has_default_user(self) -> bool:
+        """Return whether the main command runs as USER_ID, whatever its image says."""
+        return self.user == USER_ID or (self.user is None and not self.has_image)
 
     @property
     def runs_nothing(self) -> bool:

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 
 from django.conf import settings
 
+from environments.runtime import current
 from environments.runtime.egress import find_private
+from environments.runtime.kubernetes.users import allows_own_users
 from environments.runtime.spec import USER_ID
 from kimo.core.errors import Forbidden, Invalid
 
@@ -12,24 +14,33 @@ from kimo.core.errors import Forbidden, Invalid
 def check_privileges(user: int | None, capabilities: Iterable[str]) -> None:
     """Raise Invalid if the operator's settings do not allow the user id or one of the capabilities.
 
-    The local runtime allows any user, since a pod's users exist only in its own user namespace.
+    Where pods have users of their own, any user is allowed. Raises RuntimeUnavailable until that is known.
     """
-    if settings.RUNTIME != "local" and user not in (None, USER_ID, *settings.ALLOWED_USERS):
-        raise Invalid.field("user", f"User {user} is not in the operator's KIMO_ALLOWED_USERS.")
+    if user not in (None, USER_ID, *settings.ALLOWED_USERS) and (cause := _why_users_are_shared()):
+        raise Invalid.field(
+            "user", f"User {user} is not in the operator's KIMO_ALLOWED_USERS, which decides here. {cause}"
+        )
     for name in capabilities:
         if name not in settings.ALLOWED_CAPABILITIES:
             raise Invalid.field("capabilities", f"{name} is not in the operator's KIMO_ALLOWED_CAPABILITIES.")
 
 
 def check_environment_user(user: int | None) -> None:
-    """Raise Invalid if an environment on Kubernetes would run as a user other than the default one.
+    """Raise Invalid if an environment would not run as the default user, where pods have no own users.
 
     Helper pods there could neither copy nor remove that user's files in the persistent workspace.
     """
-    if settings.RUNTIME != "local" and user not in (None, USER_ID):
-        raise Invalid.field(
-            "template", f"An environment runs as user {USER_ID}. `user` is for instances and sessions."
-        )
+    if user not in (None, USER_ID) and (cause := _why_users_are_shared()):
+        message = f"An environment runs as user {USER_ID} here. `user` is for instances and sessions. {cause}"
+        raise Invalid.field("template", message)
+
+
+def _why_users_are_shared() -> str:
+    """Return a sentence on why pods have their node's users, or "" if they have their own."""
+    if settings.RUNTIME == "local" or allows_own_users(features := current.cluster_features()):
+        return ""
+    problem = f" ({features.user_namespace_problem})" if features.user_namespace_problem else ""
+    return f"Pods on this cluster get neither a user namespace nor a sandbox{problem}."
 
 
 def check_egress(allowed: bool | tuple[str, ...]) -> None:

@@ -52,6 +52,8 @@ class PinnedImage(Struct, frozen=True):
     """cosign's signature of `payload`. Both are in base64."""
     passwd: str = ""
     """Its /etc/passwd, as read at the boot step on Kubernetes."""
+    account: tuple[int, int] | None = None
+    """The user and group ids of its USER, if that step has run it as that user."""
 
     @property
     def signed(self) -> bool:
@@ -154,6 +156,11 @@ class Template(Leased):
     def images(self) -> dict[str, PinnedImage]:
         """Return the images whose digest is known, keyed by their names in the definition."""
         return {image.given: image for image in self.image_list}
+
+    @property
+    def main_image(self) -> PinnedImage | None:
+        """Return the main command's image, or None if it is the default one or its digest is not known."""
+        return self.images.get(self.definition.image or BUILT_IMAGE)
 
     @property
     def image_list(self) -> list[PinnedImage]:

@@ -6,7 +6,7 @@ from django.conf import settings
 from msgspec.structs import replace
 
 from billing.tiers import get_tier
-from environments.catalog import grants, registries, trust
+from environments.catalog import grants, isolation, registries, trust
 from environments.catalog.definition import Readiness, ServiceDefinition, ServiceReadiness
 from environments.catalog.models import BUILT_IMAGE, Template
 from environments.guest import bundle
@@ -46,6 +46,7 @@ def pod_spec(
     With no `workspace` to mount, the pod gets a temporary one, with the template's files or snapshot.
     """
     definition, probe = template.definition, None
+    main_image = template.main_image
     check_allowed(template)
     if definition.ports:
         readiness = definition.readiness or Readiness()
@@ -71,9 +72,11 @@ def pod_spec(
         capabilities=definition.capabilities,
         egress=definition.egress if template.by_staff else without_private(definition.egress),
         registry_login=registries.pull_login(template),
+        always_pulled=registries.always_pulled(template),
         image_sources=registries.image_sources(template),
         is_built=bool(definition.containerfile),
         image_passwd=_image_passwd(template),
+        image_account=main_image.account if main_image else None,
         grace_s=definition.stop_grace_s or (ENVIRONMENT_GRACE_S if workspace else DEFAULT_GRACE_S),
     )
     needs_restore = template.starting_snapshot_id and not workspace
@@ -85,6 +88,7 @@ def check_allowed(template: Template) -> None:
 
     Call this before each start, since the operator may have withdrawn a grant or a key.
     """
+    isolation.check_organization(template.organization_id)
     grants.check_privileges(template.definition.user, template.definition.capabilities)
     trust.check_images(template)
 
@@ -116,8 +120,7 @@ def _image_passwd(template: Template) -> str:
     """Return the /etc/passwd of the template's main image, or "" if it is not known."""
     if not template.definition.has_image:
         return passwd.DEFAULT_PASSWD
-    image = template.images.get(template.definition.image or BUILT_IMAGE)
-    return image.passwd if image else ""
+    return template.main_image.passwd if template.main_image else ""
 
 
 def _service_spec(service: ServiceDefinition, template: Template) -> ProgramSpec:
@@ -145,12 +148,12 @@ def _choose_user(given: int | None, *, has_image: bool) -> int | None:
 
 def runtime_notice(template: Template) -> str | None:
     """Return a notice of what the runtime cannot do of the template's definition, or None if it does all."""
-    isolation, definition = current.cached_isolation(), template.definition
-    if isolation.problem:
-        return f"Isolation: {isolation.summary}"
+    found, definition = current.cached_isolation(), template.definition
+    if found.problem:
+        return f"Isolation: {found.summary}"
     notices = []
-    if definition.has_image and isolation.single_user_hint:
-        notices.append(f"{isolation.single_user_hint}.")
-    if definition.egress and isolation.egress_problem:
-        notices.append(f"It has no way out to the network, because {isolation.egress_problem}.")
+    if definition.has_image and found.single_user_hint:
+        notices.append(f"{found.single_user_hint}.")
+    if definition.egress and found.egress_problem:
+        notices.append(f"It has no way out to the network, because {found.egress_problem}.")
     return " ".join(notices) or None

@@ -66,10 +66,21 @@ def image_sources(template: Template) -> dict[str, ImageSource]:
     return sources
 
 
+def always_pulled(template: Template) -> tuple[str, ...]:
+    """Return the images that a node must not start from its cache, where another tenant may have left them.
+
+    That leaves out the default image, one built for the version, and those that Kimo read with no login.
+    """
+    pinned = {given: image.pinned for given, image in template.images.items()}
+    public = set() if template.sealed_registry_auth else pinned.keys()
+    names = (pinned.get(given, given) for given in template.definition.given_images if given not in public)
+    return tuple(name for name in names if name != settings.DEFAULT_IMAGE)
+
+
 def check_image_owner(template: Template, image: str) -> None:
     """Raise Invalid if the image is in another organization's part of Kimo's registry.
 
-    A node that has the image cached would run it, with no login, for anyone who names it.
+    A node with a login of its own for that registry would run it for anyone who names it.
     """
     if settings.REGISTRY and (name := parse_image_name(image)):
         foreign = rf"{re.escape(settings.REGISTRY.prefix)}/(?!{template.organization_id}/)org-[a-z0-9]{{20}}/"
@@ -90,5 +101,5 @@ def pull_login(template: Template) -> RegistryLogin | None:
     """
     if not (template.definition.containerfile and settings.REGISTRY):
         return tenant_login(template)
-    account = settings.REGISTRY_PULL_LOGIN or settings.REGISTRY.login
+    account = settings.REGISTRY_PULL_LOGIN or settings.REGISTRY.current_login()
     return RegistryLogin(*account, repository=repository_of(template)) if account else None

@@ -44,7 +44,7 @@ sys.path.insert(0, archive.name)
 """
 RUN_PACK = "from kimo_guest import pack; pack.main(pathlib.Path(os.environ[sys.argv[1]], sys.argv[2]))"
 RUN_RESTORE = "from kimo_guest import restore_receiver; restore_receiver.main(*sys.argv[1:])"
-RUN_HELPER = "from kimo_guest import helper; helper.main()"
+RUN_HELPER = "from kimo_guest import helper, owners; owners.become_workspace_owner(); helper.main()"
 
 _helper_spec = partial(PodSpec, is_helper=True, restart=False, grace_s=1)
 

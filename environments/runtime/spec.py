@@ -27,10 +27,12 @@ DEBUG_VARIABLE = "DEBUG_FOLDER"
 DEBUG_FOLDER = "/kimo/debug"
 GUEST_PORT = 49983
 GUEST_PROGRAM = "kimo-guest"
-BUILDER_CAPABILITIES = (
+# What root has in a pod with users of its own: Docker's default capabilities, without NET_RAW.
+ROOT_CAPABILITIES = (
     *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "NET_BIND_SERVICE"),
-    *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_ADMIN", "SYS_CHROOT"),
+    *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
 )
+BUILDER_CAPABILITIES = (*ROOT_CAPABILITIES, "SYS_ADMIN")
 
 
 class Owner(Struct, frozen=True):
@@ -189,24 +191,33 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     image_volumes: str = ""
     """A folder of the shared volume, in which the local runtime keeps the images' VOLUME folders."""
     user: int | None = None
-    """None means the image's own on the local runtime, and USER_ID on Kubernetes."""
-    own_users: bool = False
+    """None means the image's own, or USER_ID in a Kubernetes pod that has no users of its own."""
+    own_users: bool | None = None
     """Whether the pod's users are not the node's, so that it may be root and change users.
 
-    On Kubernetes it then gets a user namespace, unless a RuntimeClass is its sandbox. Local pods always do.
+    On Kubernetes it then gets a user namespace, unless a RuntimeClass is its sandbox, and None means
+    "if the cluster can". A local pod always has its own.
     """
+    needs_chown: bool = False
+    """Whether its workspace may belong to another user. The local runtime checks that at every start."""
     capabilities: tuple[str, ...] = ()
     egress: bool | tuple[str, ...] = False
     extra_egress: tuple[str, ...] = field(default=(), name="further_egress")
     extra_hosts: tuple[tuple[str, int], ...] = field(default=(), name="further_hosts")
     """Hosts and ports that the local runtime lets the pod reach, whatever their addresses are."""
+    sibling_ports: tuple[int, ...] = ()
+    """The ports that the pod may connect to on its owner's other pods. Only Kubernetes opens them."""
     registry_login: RegistryLogin | None = None
+    always_pulled: tuple[str, ...] = ()
+    """The images that may be another tenant's. A Kubernetes node asks their registry, even if it has them."""
     image_sources: dict[str, ImageSource] = {}
     """The source of each image, by its name. The local runtime pulls no other image."""
     is_built: bool = False
     """Whether Kimo built the image."""
     image_passwd: str = ""
     """The main image's /etc/passwd, if it is known. On Kubernetes, the user's account is added to this."""
+    image_account: tuple[int, int] | None = None
+    """The user and group ids of the main image's USER, if they are known."""
     is_helper: bool = False
     """Whether the pod runs only Kimo's own code, on stored files."""
     restart: bool = True
@@ -230,6 +241,11 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     def is_builder(self) -> bool:
         """Return whether the pod builds an image, for which it is root in a user namespace of its own."""
         return self.ref.role == BUILDER
+
+    @property
+    def fills_workspace(self) -> bool:
+        """Return whether files are put into a new workspace before the pod's programs start."""
+        return bool(self.scratch or self.init_container)
 
     @property
     def port_numbers(self) -> dict[str, int]:

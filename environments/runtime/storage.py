@@ -21,6 +21,8 @@ FIRST_DRAFT = f"{FIRST_REVISION}.part"
 GUEST_BUNDLES = "guest"
 # These pods save files or free space, so the local node runs them on a full disk and while it is cordoned.
 CLEANUP_ROLES = ("prune", "remove", "survey", FILE_SERVER)
+# These pods only make new files, which belong to USER_ID. Other helpers work on the files of any user.
+CREATING_ROLES = ("seed", "trial", "pack")
 STORE = Mount("STORE", "")
 HELPER_LIMITS = Limits(cpu=0.5, memory_mib=256, disk_mib=64)
 
@@ -111,7 +113,8 @@ class StorageJobs:
     def list_folders(self, owner: Owner, *, offset: int, limit: int) -> PodSpec:
         """Return the job that prints a page of the paths of revisions and session workspaces, then `end`."""
         arguments = [LAYOUT, SESSIONS, offset + 1, limit]
-        return self._job(PodRef(owner, "survey"), LIST_FOLDERS, arguments, replace(STORE, read_only=True))
+        job = self._job(PodRef(owner, "survey"), LIST_FOLDERS, arguments, replace(STORE, read_only=True))
+        return replace(job, own_users=False)  # It runs after a restore, when no worker can test the cluster.
 
     def check_volume(self, owner: Owner) -> PodSpec:
         """Return the job that writes to a new volume. Most storage classes provision only for a pod."""

@@ -40,7 +40,7 @@ def session_spec(session: Session) -> PodSpec:
     spec = bundle.add_restore_receiver(spec, session.snapshot_id) if session.snapshot_id else spec
     if session.taken_workspace_id:
         folder = storage.session_workspace(session.workspace_id).path
-        spec = replace(spec, scratch={}, init_container=None, store_path=folder)
+        spec = replace(spec, scratch={}, init_container=None, store_path=folder, needs_chown=True)
     volumes = [storage.volume(session.volume.pk, session.volume.size_gib)] if session.volume else []
     mounts = (*spec.mounts, *volumes)
     spec = replace(spec, egress=False) if session.offline else spec
@@ -61,6 +61,8 @@ def removal_spec(template: Template, owner: Owner, workspace_id: str = "") -> Po
 
 
 def helper_user(template: Template) -> int:
-    """Return the user that can read a session's files. A local helper can read those of any user."""
+    """Return the user that can read a session's files. With user namespaces, a helper reads any user's."""
     user = template.definition.user
-    return USER_ID if user is None or settings.RUNTIME == "local" else user
+    if user is None or settings.RUNTIME == "local":
+        return USER_ID
+    return USER_ID if current.cluster_features().had_user_namespaces else user

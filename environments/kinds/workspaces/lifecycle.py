@@ -98,6 +98,7 @@ def create(
             environment.id, environment.state = spare.id, State.ACTIVE
             settings |= {"warm": True, "revision": FIRST_REVISION, **route_to(spare.pod)}
             settings["good_versions"] = [environment.version]
+            settings["has_had_other_user"] = not version.definition.has_default_user
         if snapshot:
             snapshots.add_hold(snapshot, environment.pk)
         if people:

@@ -102,6 +102,8 @@ class Environment(SecretVariables, ExecTarget):
 
     revision = models.PositiveIntegerField(default=0)
     """The workspace revision in use. It is 0 before the workspace is seeded, and after it is removed."""
+    has_had_other_user = models.BooleanField(default=False, db_default=False)
+    """Whether an app has run as a user other than the default one, who may still own the workspace."""
     workspace_bytes_at_start = models.BigIntegerField(null=True, default=0)
     """Its `workspace_bytes` when it was last started, or None if that was not known."""
     last_revision = models.PositiveIntegerField(default=1)

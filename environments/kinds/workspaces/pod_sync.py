@@ -85,6 +85,8 @@ def _release_helpers(environment: Environment) -> None:
 
 def _create_app(environment: Environment, actor: str) -> bool:
     """Create the app's pod and return True. If its spec is invalid, fail the environment and return False."""
+    if not (environment.has_had_other_user or environment.definition.has_default_user):
+        environments().filter(pk=environment.pk).update(has_had_other_user=True)
     try:
         current.workloads().create(environment_spec(environment))
     except (Invalid, SecretUnreadable) as error:

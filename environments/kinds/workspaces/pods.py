@@ -23,7 +23,8 @@ def environment_spec(environment: Environment) -> PodSpec:
     """Return the app's pod, with a guest. Raises SecretUnreadable if the secrets cannot be decrypted."""
     mount = workspace(environment.pk, environment.revision)
     template, secret_env = environment.started_template, environment.secret_env
-    return bundle.add_guest(pod_spec(template, environment.ref, mount, environment.env, secret_env))
+    spec = pod_spec(template, environment.ref, mount, environment.env, secret_env)
+    return bundle.add_guest(replace(spec, needs_chown=environment.has_had_other_user))
 
 
 def file_server_spec(environment: Environment) -> PodSpec:

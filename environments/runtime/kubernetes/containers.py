@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from environments.runtime import passwd, seeds
+from environments.runtime.kubernetes import users
 from environments.runtime.spec import (
     ALIAS_VARIABLE,
     DEBUG_FOLDER,
@@ -12,6 +13,7 @@ from environments.runtime.spec import (
     FILES_FOLDER,
     FILES_VARIABLE,
     MAIN,
+    ROOT_CAPABILITIES,
     USER_ID,
     WORKSPACE_FOLDER,
     WORKSPACE_VARIABLE,
@@ -28,16 +30,18 @@ Manifest = dict[str, Any]
 SERVICE_PREFIX = "service-"
 SEEDER = "seed"
 INIT_CONTAINER = "prelude"
+COPY_SHELL, COPY_PASSWD, CHOWN = "copy-shell", "copy-passwd", "chown"
+INIT_CONTAINERS = (COPY_SHELL, COPY_PASSWD, SEEDER, INIT_CONTAINER, CHOWN)
 SEED_KEY = "scratch.tar.gz"
 SECRET_FILE_KEY = "secret-file"
 FROZEN_CPU = "10m"  # The least that the kernel can keep to: 1 ms in each 100.
-SCRATCH, STORE, DEBUG = "scratch", "store", "debug"
+SCRATCH, STORE, DEBUG, ACCOUNT = "scratch", "store", "debug", "account"
 PRE_STOP = Path(__file__).with_name("pre_stop.sh").read_text()
 # The hook checks ten times a second, and keeps shells stopped for half of the grace at most.
 PRE_STOP_CHECKS_PER_GRACE_S = 5
 FILES_MOUNT = {"name": "files", "mountPath": FILES_FOLDER, "readOnly": True}
 DEBUG_MOUNT = {"name": DEBUG, "mountPath": DEBUG_FOLDER}
-PASSWD_MOUNT = {"name": "account", "mountPath": "/etc/passwd", "subPath": "passwd", "readOnly": True}
+PASSWD_MOUNT = {"name": ACCOUNT, "mountPath": "/etc/passwd", "subPath": "passwd", "readOnly": True}
 
 
 def container_name(service: str) -> str:
@@ -64,15 +68,25 @@ def millicores(cpu: float) -> str:
     return f"{round(cpu * 1000)}m"
 
 
-def passwd_of(spec: PodSpec) -> str:
-    """Return an /etc/passwd in which the pod's user has an account, or nothing to keep the image's own.
+def needs_account(spec: PodSpec) -> bool:
+    """Return whether the pod gets a copy of its image's /etc/passwd, in which its user has an account.
 
-    Root keeps the image's, since it may want to add users and this one is read-only.
+    The copy is read-only. Root and the image's own USER keep the image's file, so that they can add users.
     """
-    user, home = USER_ID if spec.user is None else spec.user, spec.env.get("HOME", WORKSPACE_FOLDER)
-    if user == 0 or not spec.image_passwd:
+    return not (spec.is_helper or spec.user == 0 or (spec.user is None and spec.own_users))
+
+
+def account_home(spec: PodSpec) -> str:
+    home = spec.env.get("HOME", WORKSPACE_FOLDER)
+    return "/" if set(home) & set(":\n") else home
+
+
+def passwd_of(spec: PodSpec) -> str:
+    """Return the pod's copy of /etc/passwd, or nothing if it needs none or has to make it by itself."""
+    if not (needs_account(spec) and spec.image_passwd):
         return ""
-    return passwd.with_user(spec.image_passwd, user, user, home, "/bin/sh")
+    user = USER_ID if spec.user is None else spec.user
+    return passwd.with_user(spec.image_passwd, user, user, account_home(spec), "/bin/sh")
 
 
 def secret_files(spec: PodSpec) -> dict[str, bytes]:
@@ -86,7 +100,7 @@ def container(spec: PodSpec, program: ProgramSpec) -> Manifest:
     """Return the manifest of the container that runs the pod's main command or one of its services."""
     is_main = not program.name
     paths = {mount.variable: mount.folder for mount in spec.mounts}
-    mounts = [_volume_mount(mount) for mount in spec.mounts]
+    mounts = [volume_mount(mount) for mount in spec.mounts]
     if spec.scratch is not None:
         paths = {WORKSPACE_VARIABLE: WORKSPACE_FOLDER, **paths}
         mounts.append(workspace_mount(spec))
@@ -103,52 +117,48 @@ def container(spec: PodSpec, program: ProgramSpec) -> Manifest:
         mounts.append(FILES_MOUNT | {"mountPath": file.path, "subPath": SECRET_FILE_KEY})
     if is_main and spec.allows_debugging:
         mounts.append(DEBUG_MOUNT | {"readOnly": True})
-    if program.image == spec.image and passwd_of(spec):
+    if program.image == spec.image and needs_account(spec):
         mounts.append(PASSWD_MOUNT)
     # A plain variable would hide a secret of the same name.
     plain = {"HOST": "0.0.0.0", "HOME": home, **program.env}.items()
     env = {name: value for name, value in plain if name not in (spec.secret_env or {})}
     env |= spec.port_variables(program, spec.port_numbers) | paths
-    return drop_empty(
+    manifest = base(
+        spec, container_name(program.name), program.image, program.command, env, _capabilities(spec)
+    )
+    if spec.own_users and not spec.is_helper:
+        manifest["securityContext"]["allowPrivilegeEscalation"] = True
+    if spec.is_builder:  # The container runtimes' own AppArmor profile forbids every mount.
+        manifest["securityContext"]["appArmorProfile"] = {"type": "Unconfined"}
+    if spec.own_users and program.user is not None:
+        manifest = run_as(manifest, (program.user, program.user))
+    return manifest | drop_empty(
         {
-            "name": container_name(program.name),
-            "image": program.image,
-            "command": [_escape(word) for word in program.command],
             "workingDir": spec.starts_at_home(program) and home,
-            "env": [{"name": name, "value": _escape(value)} for name, value in env.items()],
             "envFrom": spec.secret_env and [{"secretRef": {"name": f"{spec.ref.name}-env"}}],
             "ports": is_main and [{"containerPort": port.number} for port in spec.ports],
             "volumeMounts": mounts,
             "readinessProbe": program.probe and _probe(program.probe, spec.port_numbers),
             "lifecycle": spec.grace_s > 1 and _pre_stop(spec.grace_s),
-            **_limits_and_security(spec, spec.capabilities, can_mount=spec.is_builder),
         }
     )
 
 
 def seed_container(spec: PodSpec, image: str) -> Manifest:
     """Return the init container that unpacks `spec.scratch` into the workspace."""
-    return {
-        "name": SEEDER,
-        "image": image,
-        "command": ["tar", "-xozf", f"{FILES_FOLDER}/{SEED_KEY}", "-C", WORKSPACE_FOLDER],
-        "volumeMounts": [workspace_mount(spec), FILES_MOUNT],
-        **_limits_and_security(spec, ()),
-    }
+    command = ("tar", "-xozf", f"{FILES_FOLDER}/{SEED_KEY}", "-C", WORKSPACE_FOLDER)
+    manifest = run_as(base(spec, SEEDER, image, command), users.filling_account(spec))
+    return manifest | {"volumeMounts": [workspace_mount(spec), FILES_MOUNT]}
 
 
 def init_container(spec: PodSpec, program: InitContainer) -> Manifest:
     """Return the manifest of the spec's own init container, which has the workspace and $FILES."""
     env = {"HOST": "0.0.0.0", WORKSPACE_VARIABLE: WORKSPACE_FOLDER, FILES_VARIABLE: FILES_FOLDER}
     env |= {"PORT": str(spec.port_numbers[program.port])} if program.port else {}
-    return {
-        "name": INIT_CONTAINER,
-        "image": program.image,
-        "command": [_escape(word) for word in program.command],
-        "env": [{"name": name, "value": value} for name, value in env.items()],
+    manifest = base(spec, INIT_CONTAINER, program.image, program.command, env)
+    return run_as(manifest, users.filling_account(spec)) | {
         "volumeMounts": [workspace_mount(spec), FILES_MOUNT],
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        **_limits_and_security(spec, ()),
     }
 
 
@@ -169,27 +179,53 @@ def drop_empty(fields: Manifest) -> Manifest:
     return {name: value for name, value in fields.items() if value}
 
 
-def _volume_mount(mount: Mount) -> Manifest:
+def volume_mount(mount: Mount) -> Manifest:
     source = {"name": volume_name(mount), "mountPath": mount.folder}
     return source | drop_empty({"subPath": mount.path, "readOnly": mount.read_only})
 
 
-def _limits_and_security(spec: PodSpec, capabilities: Sequence[str], *, can_mount: bool = False) -> Manifest:
-    """Return a container's `resources`, and a `securityContext` with only these capabilities."""
+def base(
+    spec: PodSpec,
+    name: str,
+    image: str,
+    command: Sequence[str],
+    env: dict[str, str] | None = None,
+    capabilities: Sequence[str] = (),
+) -> Manifest:
+    """Return the manifest of a container that has the pod's limits, these capabilities, and no mounts."""
     limits = {
         "cpu": millicores(spec.limits.cpu),
         "memory": f"{spec.limits.memory_mib}Mi",
         "ephemeral-storage": f"{spec.limits.disk_mib}Mi",
     }
-    return {
-        "resources": {"requests": limits, "limits": limits},
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "capabilities": drop_empty({"drop": ["ALL"], "add": list(capabilities)}),
-            # The container runtimes' own AppArmor profile forbids every mount.
-            **({"appArmorProfile": {"type": "Unconfined"}} if can_mount else {}),
-        },
-    }
+    return drop_empty(
+        {
+            "name": name,
+            "image": image,
+            "imagePullPolicy": image in spec.always_pulled and "Always",
+            "command": [_escape(word) for word in command],
+            "env": [{"name": key, "value": _escape(value)} for key, value in (env or {}).items()],
+            "resources": {"requests": limits, "limits": limits},
+            "securityContext": {
+                "allowPrivilegeEscalation": False,
+                "capabilities": drop_empty({"drop": ["ALL"], "add": list(capabilities)}),
+            },
+        }
+    )
+
+
+def run_as(manifest: Manifest, account: tuple[int, int] | None) -> Manifest:
+    """Return the container, changed to run with these user and group ids. None leaves it as it is."""
+    if account is None:
+        return manifest
+    ids = {"runAsNonRoot": account[0] != 0, "runAsUser": account[0], "runAsGroup": account[1]}
+    return manifest | {"securityContext": manifest["securityContext"] | ids}
+
+
+def _capabilities(spec: PodSpec) -> Sequence[str]:
+    """Return the capabilities that root has in the pod's main command and services."""
+    usual = users.FILE_CAPABILITIES if spec.is_helper else ROOT_CAPABILITIES
+    return sorted({*spec.capabilities, *(usual if spec.own_users else ())})
 
 
 def _pre_stop(grace_s: int) -> Manifest:

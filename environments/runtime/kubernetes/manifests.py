@@ -4,7 +4,7 @@ import base64
 from dataclasses import dataclass
 
 from environments.runtime import egress
-from environments.runtime.kubernetes import containers
+from environments.runtime.kubernetes import accounts, containers
 from environments.runtime.kubernetes.containers import Manifest, drop_empty
 from environments.runtime.logins import docker_config
 from environments.runtime.pod import Pod
@@ -76,17 +76,16 @@ def pod(spec: PodSpec, config: ClusterConfig) -> Manifest:
         volumes.append({"name": "files", "secret": {"secretName": f"{spec.ref.name}-files"}})
     if passwd := containers.passwd_of(spec):  # From an annotation, which unlike a Secret costs no call.
         item = {"path": "passwd", "fieldRef": {"fieldPath": f"metadata.annotations['{PASSWD}']"}}
-        volumes.append({"name": "account", "downwardAPI": {"items": [item]}})
-    init_containers = [containers.seed_container(spec, config.helper_image)] if spec.scratch else []
-    init_containers += [containers.init_container(spec, init)] if init else []
+        volumes.append({"name": containers.ACCOUNT, "downwardAPI": {"items": [item]}})
+    elif accounts.inspects_image(spec):
+        volumes.append({"name": containers.ACCOUNT, "emptyDir": {}})
     optional = {
-        "initContainers": init_containers,
+        "initContainers": _init_containers(spec, config),
         "volumes": volumes,
         "schedulingGates": spec.gated and [{"name": GATE}],
         "runtimeClassName": config.runtime_class,
         "imagePullSecrets": spec.registry_login and [{"name": f"{spec.ref.name}-registry"}],
     }
-    user = USER_ID if spec.user is None else spec.user
     # A node port leads to a pod only once its kubelet reports it ready.
     may_pass_early = spec.probe and not any(port.public for port in spec.ports)
     annotations = {
@@ -116,25 +115,40 @@ def pod(spec: PodSpec, config: ClusterConfig) -> Manifest:
             "tolerations": [{"key": key, **toleration} for key in NODE_FAILURE_TAINTS],
             # The command is then not process 1, so SIGTERM ends it even if it has no handler.
             "shareProcessNamespace": True,
-            "securityContext": {
-                "runAsNonRoot": user != 0,
-                "runAsUser": user,
-                "runAsGroup": user,
-                "fsGroup": USER_ID,
-                "fsGroupChangePolicy": "OnRootMismatch",
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
+            "securityContext": _security_context(spec, has_claims=bool(claims)),
             **drop_empty(optional),
             **({"hostUsers": False} if has_user_namespace(spec, config) else {}),
         },
     }
 
 
+def _init_containers(spec: PodSpec, config: ClusterConfig) -> list[Manifest]:
+    """Return the pod's init containers, in the order in which they run."""
+    image, own = config.helper_image, spec.init_container
+    return [
+        *(accounts.inspecting_containers(spec, image) if accounts.inspects_image(spec) else []),
+        *([containers.seed_container(spec, image)] if spec.scratch else []),
+        *([containers.init_container(spec, own)] if own else []),
+        *([accounts.chown_container(spec, image)] if spec.needs_chown else []),
+    ]
+
+
+def _security_context(spec: PodSpec, *, has_claims: bool) -> Manifest:
+    """Return the pod's `securityContext`. With users of its own, each container has its own user."""
+    context: Manifest = {"seccompProfile": {"type": "RuntimeDefault"}}
+    if has_claims or not spec.own_users:  # Every process is in this group, which an image may keep apart.
+        context |= {"fsGroup": USER_ID, "fsGroupChangePolicy": "OnRootMismatch"}
+    if not spec.own_users:
+        user = USER_ID if spec.user is None else spec.user
+        context |= {"runAsNonRoot": user != 0, "runAsUser": user, "runAsGroup": user}
+    return context
+
+
 def has_user_namespace(spec: PodSpec, config: ClusterConfig) -> bool:
     """Return whether the pod gets `hostUsers: false`, which a kubelet refuses with most RuntimeClasses."""
     if spec.is_builder:
         return config.user_namespaces
-    return spec.own_users and not config.runtime_class
+    return bool(spec.own_users) and not config.runtime_class
 
 
 def ungate_patch(pod: Pod) -> Manifest:
@@ -219,6 +233,9 @@ def network_policy(spec: PodSpec, config: ClusterConfig) -> Manifest:
     # A rule with no ports would admit every port.
     ingress = [rule for rule in ({"from": kimo, "ports": private}, {"ports": public}) if rule["ports"]]
     egress_rules = _egress_rules(spec.egress, config) + _egress_rules(spec.extra_egress, config)
+    if spec.sibling_ports:  # By labels, since Cilium never matches a pod by its address.
+        siblings = {"podSelector": {"matchLabels": {OWNER: spec.ref.owner.id}}}
+        egress_rules.append({"to": [siblings], "ports": [{"port": port} for port in spec.sibling_ports]})
     return {
         **NETWORK_POLICY,
         "metadata": {"name": spec.ref.name, "labels": labels(spec.ref, config)},

@@ -1,12 +1,14 @@
 import dataclasses
 import json
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from datetime import UTC, datetime
+from functools import partial
 
 from msgspec.structs import replace
 
-from environments.runtime.kubernetes import containers, execs, logs, manifests
+from environments.runtime.features import ClusterFeatures
+from environments.runtime.kubernetes import containers, events, execs, logs, manifests, users
 from environments.runtime.kubernetes.client import KubernetesClient, classify_errors, ignore_status
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.kubernetes.manifests import ClusterConfig
@@ -25,8 +27,10 @@ from environments.runtime.workloads import ExecResult, Isolation, PodEvent
 class KubernetesWorkloads:
     """The Workloads interface, for one namespace. `builders` is the instance for the builds' namespace."""
 
-    def __init__(self, config: ClusterConfig) -> None:
-        self.config = config
+    def __init__(
+        self, config: ClusterConfig, features: Callable[[], ClusterFeatures] = ClusterFeatures
+    ) -> None:
+        self.config, self.features = config, features
         self.client = KubernetesClient(config.kubeconfig)
         self.nodes: RuntimeNodes = KubernetesNodes(self.client)
         self.volumes: RuntimeVolumes = KubernetesVolumes(self.client, config)
@@ -43,7 +47,7 @@ class KubernetesWorkloads:
 
     def create(self, spec: PodSpec) -> None:
         """Apply the pod's NetworkPolicy and Secrets, and then create the pod unless one has its name."""
-        namespace = self._namespace_for(spec.ref)
+        spec, namespace = self._with_users(spec), self._namespace_for(spec.ref)
         with classify_errors():
             namespace._apply_policy_and_secrets(spec)
             with ignore_status(409):
@@ -55,6 +59,7 @@ class KubernetesWorkloads:
 
     def deploy(self, spec: PodSpec) -> dict[str, int]:
         """Apply a Service, and a Deployment unless one as new exists. Return each public port's node port."""
+        spec = self._with_users(spec)
         with classify_errors():
             policy_uid = self._apply_policy_and_secrets(spec)
             service = self._apply_service(spec, policy_uid)
@@ -64,6 +69,8 @@ class KubernetesWorkloads:
                 self.client.call("POST", self.pods, manifests.pod(spec, self.config), dryRun="All")
             if deployed is None or read_ref(deployed["spec"]["template"]).generation < spec.ref.generation:
                 self._put(self.deployments, manifests.deployment(spec, self.config, policy_uid), deployed)
+            else:
+                events.raise_if_replica_failed(deployed)
         node_ports = {port["port"]: port.get("nodePort") for port in service["spec"].get("ports", [])}
         return {port.name: node_ports[port.number] for port in spec.ports if port.public}
 
@@ -88,7 +95,8 @@ class KubernetesWorkloads:
         where = ",".join(f"{field}={value}" for field, value in fields.items() if value)
         paths = {self.pods, self.builders.pods if builders else self.pods}
         listings = (self._list(path, owner_id, fieldSelector=where) for path in paths)
-        return [read_pod(item) for listing in listings for item in listing["items"]]
+        read = partial(events.read_explained_pod, self.client) if owner_id else read_pod
+        return [read(item) for listing in listings for item in listing["items"]]
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
         options = {"preconditions": {"uid": pod.uid}, **({"gracePeriodSeconds": 0} if force else {})}
@@ -166,6 +174,10 @@ class KubernetesWorkloads:
         """Delete the ref's NetworkPolicy, and with it the objects that it owns, such as Secrets."""
         with ignore_status(404):
             self.client.call("DELETE", f"{self._namespace_for(ref).policies}/{ref.name}")
+
+    def _with_users(self, spec: PodSpec) -> PodSpec:
+        """Return the spec with the users that this cluster allows, unless it has settled that itself."""
+        return users.adapt(spec, self.features()) if spec.own_users is None and not spec.is_builder else spec
 
     def _label_selector(self, owner_id: str | None = None) -> str:
         selector = f"{manifests.INSTALLATION}={self.config.installation}"

@@ -96,16 +96,17 @@ class Container:
             self.process.kill()
 
     async def execute(self, command, *streams, is_container=False):
-        # A kubelet gives such a pod 65536 users. Here it has one, and a seccomp filter fakes the others.
-        many_users = pretend_root.COMMAND if self.pod.spec.get("hostUsers") is False else []
-        argv = [*self.launcher, "--", *many_users, *command]
+        # Under a kubelet, root can use other users. Here there is one, and a seccomp filter fakes the rest.
+        many_users = pretend_root.COMMAND if "CAP_CHOWN" in self.launcher else []
+        argv = [*many_users, *self.launcher, "--", *command]
         return await self.pod.sandbox.spawn(argv, *streams, is_container=is_container)
 
     async def _configure(self):
         """Pull the image and build the command, retrying on errors. Returns False if the pod is deleted."""
         while True:
             try:
-                image = await images.pull(self.spec["image"], await self._logins(), self.pod.node.folder)
+                name, policy = self.spec["image"], self.spec["imagePullPolicy"]
+                image = await images.pull(name, policy, await self._logins(), self.pod.node.folder)
                 self.env = image.env | await self._variables()
                 self.launcher = await self._launcher(image)
             except CannotStart as problem:
@@ -152,8 +153,9 @@ class Container:
         return env
 
     async def _launcher(self, image):
-        security = self.pod.spec.get("securityContext", {})
-        if security.get("runAsNonRoot") and not security.get("runAsUser"):
+        security = self.pod.spec.get("securityContext", {}) | self.spec.get("securityContext", {})
+        uid, gid = security.get("runAsUser", image.account[0]), security.get("runAsGroup", image.account[1])
+        if security.get("runAsNonRoot") and not uid:
             raise CannotStart(
                 "CreateContainerConfigError", "container has runAsNonRoot and image will run as root"
             )
@@ -166,10 +168,10 @@ class Container:
             "ALL",
             "--clearenv",
         ]
-        words += ["--uid", str(security.get("runAsUser", 0)), "--gid", str(security.get("runAsGroup", 0))]
-        for capability in self.spec.get("securityContext", {}).get("capabilities", {}).get("add", []):
+        words += ["--uid", str(uid), "--gid", str(gid)]
+        for capability in security.get("capabilities", {}).get("add", []):
             # A container runtime sets no ambient capabilities, so only root has any use of them.
-            words += [] if security.get("runAsUser") else ["--cap-add", f"CAP_{capability}"]
+            words += [] if uid else ["--cap-add", f"CAP_{capability}"]
         shared = self.pod.spec.get("shareProcessNamespace")
         words += ["--bind", "/proc", "/proc"] if shared else ["--unshare-pid", "--proc", "/proc"]
         words += ["--dev", "/dev", "--dir", "/sys", "--bind", str(self.scratch), "/tmp", *image.mounts]

@@ -26,7 +26,7 @@ CONTAINER = allow(
     readinessProbe=PROBE,
     lifecycle=allow(preStop=allow(exec=allow("command"))),
     securityContext=allow(
-        allowPrivilegeEscalation={False},
+        *("allowPrivilegeEscalation", "runAsUser", "runAsGroup", "runAsNonRoot"),
         capabilities=allow("add", drop={"ALL"}),
         appArmorProfile=allow(type={"Unconfined"}),
     ),
@@ -41,7 +41,7 @@ POD = allow(
         "enableServiceLinks",
         "automountServiceAccountToken",
     ),
-    *("restartPolicy", "terminationGracePeriodSeconds", "shareProcessNamespace"),
+    *("restartPolicy", "terminationGracePeriodSeconds", "shareProcessNamespace", "runtimeClassName"),
     hostUsers={False},
     containers=CONTAINER,
     initContainers=CONTAINER,

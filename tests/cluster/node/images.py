@@ -35,9 +35,17 @@ class Image:
     entrypoint: list = field(default_factory=list)
     cmd: list = field(default_factory=lambda: ["sh"])
     working_dir: str = "/"
+    account: tuple = (0, 0)
 
 
-async def pull(name, logins, cache):
+pulled = {}
+"""The images that this node has downloaded, by name. Like a kubelet, it forgets whose login pulled them."""
+
+
+async def pull(name, policy, logins, cache):
+    """Return the image, from the node's cache if `policy`, which is an `imagePullPolicy`, allows that."""
+    if name in pulled and policy != "Always":
+        return pulled[name]
     if not NAME.fullmatch(name):
         raise CannotStart(
             "InvalidImageName", f'Failed to apply default image tag "{name}": invalid reference format'
@@ -65,7 +73,8 @@ async def pull(name, logins, cache):
         # As in a kubelet, a login applies to each image whose name begins with its key.
         login = next((login for key, login in logins.items() if name.startswith(key)), None)
         try:
-            return await _download(match[1], match[2], match[3] or "latest", login, cache)
+            pulled[name] = await _download(match[1], match[2], match[3] or "latest", login, cache)
+            return pulled[name]
         except aiohttp.ClientResponseError as error:
             cause = f"unexpected status from {error.request_info.url}: {error.status} {error.message}"
         except aiohttp.ClientError as error:
@@ -110,9 +119,21 @@ async def _download(registry, repository, reference, login, cache):
         config.get("Entrypoint", []),
         config.get("Cmd", []),
         config.get("WorkingDir") or "/",
+        _account(root, config.get("User") or "0"),
     )
 
 
+def _account(root, name):
+    """Return the user and group ids of an image's USER. A group must be given by its number."""
+    user, _, group = name.partition(":")
+    lines = (root / "etc/passwd").read_text().splitlines() if (root / "etc/passwd").exists() else []
+    entries = (line.split(":") for line in lines)
+    uid, gid = next((each[2:4] for each in entries if user in (each[0], each[2])), (user, 0))
+    return int(uid), int(group or gid)
+
+
 def _mounts(root):
-    shown = (entry for entry in root.iterdir() if entry.name not in ("dev", "proc", "sys", "tmp"))
-    return [word for entry in shown for word in ("--ro-bind", str(entry), f"/{entry.name}")]
+    """Return bwrap's options for an unpacked image. /etc is left writable, to take a mount point."""
+    shown = [entry for entry in root.iterdir() if entry.name not in ("dev", "etc", "proc", "sys", "tmp")]
+    shown += root.glob("etc/*")
+    return [word for each in shown for word in ("--ro-bind-try", str(each), f"/{each.relative_to(root)}")]

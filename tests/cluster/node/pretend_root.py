@@ -17,7 +17,7 @@ CALLS = {
 LOAD, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
 CALL_OFFSET, ARCHITECTURE_OFFSET = 0, 4
 ALLOW, ANSWER_ZERO = 0x7FFF0000, 0x00050000
-PR_SET_SECCOMP, SECCOMP_MODE_FILTER = 22, 2
+PR_SET_SECCOMP, SECCOMP_MODE_FILTER, PR_SET_NO_NEW_PRIVS = 22, 2, 38
 
 
 def install() -> None:
@@ -32,7 +32,9 @@ def install() -> None:
     ]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
-    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_SECCOMP, ctypes.c_ulong(SECCOMP_MODE_FILTER), program):
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.prctl(PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    if libc.prctl(PR_SET_SECCOMP, ctypes.c_ulong(SECCOMP_MODE_FILTER), program):
         sys.exit(f"The seccomp filter cannot be set: {os.strerror(ctypes.get_errno())}")
 
 

@@ -257,12 +257,21 @@ def test_a_registry_that_is_busy_fails_no_start(api, runtime, stand_in, settings
 
 
 @on_kubernetes
-def test_a_private_image_needs_its_login(api, runtime, stand_in, tmp_path):
+def test_a_private_image_needs_its_login_even_on_a_node_that_has_it(
+    api, runtime, stand_in, tmp_path, settings
+):
     with Registry(tmp_path) as registry:
         image, login = registry.image, LOGIN
         definition = {"image": image, "command": [], "files": {"index.html": "hello"}}
         assert "401" in runtime.settle(api.environment(definition), "failed")["reason"]
         environment = runtime.settle(api.environment({**definition, "registry_auth": login}), "active")
+        # The node has the image now, and would start it for anyone who lets it use its cache.
+        assert "401" in runtime.settle(api.environment(definition), "failed")["reason"]
+        as_service = {"services": [{"name": "db", "image": image}]}
+        assert "401" in runtime.settle(api.environment(as_service), "failed")["reason"]
+    (pod,) = owned_objects(runtime, "pods", environment)
+    policies = {each["image"]: each["imagePullPolicy"] for each in pod["spec"]["initContainers"]}
+    assert policies == {image: "Always", settings.HELPER_IMAGE: "IfNotPresent"}
     assert login["password"] not in json.dumps(owned_objects(runtime, "pods", environment))
 
 

@@ -9,15 +9,10 @@ from typing import Any
 from environments.runtime.local.containers import syscalls
 from environments.runtime.local.containers.accounts import Account
 from environments.runtime.local.engine import MAX_PROCESSES, Bind
-from environments.runtime.spec import PodSpec
+from environments.runtime.spec import ROOT_CAPABILITIES, PodSpec
 
 Json = dict[str, Any]
 
-# Docker's default capabilities, without NET_RAW. They give rights in the pod's own namespaces only.
-CAPABILITIES = (
-    *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "NET_BIND_SERVICE"),
-    *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
-)
 # Helper pods copy and remove workspaces, whose files can belong to any user.
 HELPER_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID")
 GUEST_THREADS = 128
@@ -84,7 +79,7 @@ def _process_config(container: ContainerSpec) -> Json:
     spec, account = container.spec, container.account
     requested = HELPER_CAPABILITIES if spec.is_helper else spec.capabilities
     # The guest must see into the processes of other users, to find their ports and their children.
-    names = {*CAPABILITIES, *requested, *(["SYS_PTRACE"] if spec.allows_exec else [])}
+    names = {*ROOT_CAPABILITIES, *requested, *(["SYS_PTRACE"] if spec.allows_exec else [])}
     names -= {"NET_ADMIN"} if spec.egress else set()  # It could take over the pod's router.
     bounding = [f"CAP_{name}" for name in sorted(names)]
     ambient = [] if account.uid == 0 else [name for name in bounding if name[4:] in requested]
