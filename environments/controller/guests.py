@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 
 from django.conf import settings
 
-from environments.controller import helper_pods, pod_actions
+from environments.controller import guest_starts, helper_pods, pod_actions
 from environments.guest import bundle
 from environments.guest.channel import Unreachable, sanitize
 from environments.guest.client import Guest
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef
-from environments.runtime.workloads import NeedsOperator, RuntimeUnavailable, SpecRejected
+from environments.runtime.workloads import ExecResult, NeedsOperator, RuntimeUnavailable, SpecRejected
 from kimo.core.errors import KimoError, NotReady
 from kimo.core.models import installation_label
 
@@ -32,6 +32,7 @@ SUSPECT_FOR_S = 120
 MAX_PACK_ATTEMPTS = 3
 MADE_WITHOUT_GUEST = "The pod was made without a guest. Restart it"
 NO_ANSWER = "The guest does not answer. Something has stopped it, or Kimo cannot reach the pod"
+STILL_STARTING = "The guest is starting"
 BUNDLE_MISSING = re.compile(r"no such file|not found", re.IGNORECASE)
 
 # A guest's `host` and `port`, and its boot id as `boot`. The protocol keeps other pods from answering there.
@@ -102,7 +103,7 @@ def address_in(pod: Pod) -> Contact:
 def start(pod: Pod, *, known: Contact | None = None, standalone: bool = False) -> Contact:
     """Return the contact of the pod's guest, started unless it runs. Raises GuestNotReady or GuestFailed.
 
-    The address in `known` is tried first. `alone` means that the pod has its own copy of the guest bundle.
+    The address in `known` is tried first. `standalone` means that the pod has its own guest bundle.
     """
     with circuit_breaker.guard(pod):
         if known and (boot := probe(get_client(pod.ref, known))):
@@ -111,30 +112,48 @@ def start(pod: Pod, *, known: Contact | None = None, standalone: bool = False) -
 
 
 def _execute(pod: Pod, standalone: bool) -> Contact:
-    """Start the guest by an exec in the pod and return its contact. Raises GuestNotReady or GuestFailed."""
+    """Start the guest by an exec in the pod and return its contact. Raises GuestNotReady or GuestFailed.
+
+    While an earlier exec may be under way, this only asks whether that one's guest answers yet.
+    """
     if bundle.PORT.name not in pod.ports:
         raise GuestFailed(MADE_WITHOUT_GUEST)
-    address = address_in(pod)
-    inside = {"host": pod.guest_address, "port": bundle.PORT.number} if pod.guest_address else address
-    options = {"whole_pod": not pod.shares_pids, "trusts_workspace": not pod.allows_debugging}
-    line = json.dumps({**inside, "token": bundle.derive_token(pod.ref), **options})
     try:
-        if pod.allows_debugging:
-            _require_debug_bundle(pod)
-            command = bundle.debug_start_command(settings.GUEST_IMAGE)
-        else:
-            command = bundle.start_command(settings.GUEST_IMAGE, standalone=standalone)
-        outcome = current.workloads().execute(pod, command, line)
-        has_own_bundle = standalone or pod.allows_debugging
-        if not (outcome.succeeded or has_own_bundle) and BUNDLE_MISSING.search(outcome.output):
-            raise _install_bundle()
+        command = _prepare_command(pod, standalone)
+        if has_claim := guest_starts.claim(pod):
+            outcome = _run_claimed(pod, command)
+            has_own_bundle = standalone or pod.allows_debugging
+            if not (outcome.succeeded or has_own_bundle) and BUNDLE_MISSING.search(outcome.output):
+                raise _install_bundle()
+            if not outcome.succeeded:
+                raise GuestFailed(f"The guest cannot be started ({sanitize(outcome.output[-300:])})")
     except RuntimeUnavailable as outage:
         raise GuestNotReady(outage.message.rstrip(".")) from None
-    if not outcome.succeeded:
-        raise GuestFailed(f"The guest cannot be started ({sanitize(outcome.output[-300:])})")
-    if boot := probe(get_client(pod.ref, address)):
+    if boot := probe(get_client(pod.ref, address := address_in(pod))):
         return {**address, "boot": boot}
-    raise GuestNotReady(NO_ANSWER)
+    raise GuestNotReady(NO_ANSWER if has_claim else STILL_STARTING)
+
+
+def _prepare_command(pod: Pod, standalone: bool) -> list[str]:
+    """Return the argv that starts the pod's guest. Raises as `_require_debug_bundle` does."""
+    if pod.allows_debugging:
+        _require_debug_bundle(pod)
+        return bundle.debug_start_command(settings.GUEST_IMAGE)
+    return bundle.start_command(settings.GUEST_IMAGE, standalone=standalone)
+
+
+def _run_claimed(pod: Pod, command: list[str]) -> ExecResult:
+    """Run the guest's command, and release the claim on its start. With no result, back off and raise."""
+    inside = {"host": pod.guest_address, "port": bundle.PORT.number} if pod.guest_address else address_in(pod)
+    options = {"whole_pod": not pod.shares_pids, "trusts_workspace": not pod.allows_debugging}
+    line, began = json.dumps({**inside, "token": bundle.derive_token(pod.ref), **options}), time.monotonic()
+    try:
+        outcome = current.workloads().execute(pod, command, line)
+    except RuntimeUnavailable:
+        guest_starts.back_off(pod, time.monotonic() - began)
+        raise
+    guest_starts.release(pod)
+    return outcome
 
 
 def probe(guest: Guest | None, timeout_s: float = PROBE_TIMEOUT_S) -> str | None:

@@ -11,6 +11,9 @@ from typing import NamedTuple
 MARKER_VARIABLE = "KIMO_PROCESS"
 OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 MAX_ROUNDS = 100
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+_own_oom_kills = 0
 
 
 class ProcStat(NamedTuple):
@@ -48,7 +51,7 @@ def stop_all(*, whole_pod: bool) -> list[int]:
             break
         top_pids = [pid for pid, process in running.items() if process.parent not in running]
         stopped += top_pids
-        _wait_until_stopped([pid for pid in top_pids if _try_signal(pid, signal.SIGSTOP)])
+        _wait_for_state([pid for pid in top_pids if _try_signal(pid, signal.SIGSTOP)], "TtZX", timeout_s=0.2)
     return stopped
 
 
@@ -75,12 +78,25 @@ def list_open_files(*, whole_pod: bool) -> set[str]:
 
 
 def count_oom_kills() -> int:
-    """Return how often the kernel or the local node has killed a process here for lack of memory."""
+    """Return how often the kernel, the local node or the guest has killed a process for lack of memory."""
     for path in (os.environ.get("KIMO_MEMORY_EVENTS", ""), *OOM_COUNTERS):
         for line in _read_file(path).splitlines():
             if line.startswith(b"oom_kill "):
-                return int(line.split()[1])
-    return 0
+                return int(line.split()[1]) + _own_oom_kills
+    return _own_oom_kills
+
+
+def measure_commands() -> dict[int, int]:
+    """Return the bytes of memory that each process of the guest's commands holds, by pid."""
+    return {each.pid: _held_bytes(each.pid) for each in _find_with_descendants(_is_marked)}
+
+
+def kill_for_memory(pid: int) -> None:
+    """SIGKILL the process, count that as an out-of-memory kill, and wait a second at most for it to exit."""
+    global _own_oom_kills
+    _own_oom_kills += 1
+    _try_signal(pid, signal.SIGKILL)
+    _wait_for_state([pid], "ZX", timeout_s=1)
 
 
 def cpu_seconds() -> float:
@@ -122,11 +138,17 @@ def _find_with_descendants(matches: Callable[[ProcStat], bool]) -> list[ProcStat
     return list(found.values())
 
 
-def _wait_until_stopped(pids: list[int]) -> None:
-    """Wait until the processes have stopped or exited, for 0.2 seconds at most in all."""
-    deadline = time.monotonic() + 0.2
+def _held_bytes(pid: int) -> int:
+    """Return the process's resident memory without mapped files, which the kernel can drop, or 0 if gone."""
+    pages = _read_file(f"/proc/{pid}/statm").split()
+    return (int(pages[1]) - int(pages[2])) * PAGE_BYTES if pages else 0
+
+
+def _wait_for_state(pids: list[int], states: str, timeout_s: float) -> None:
+    """Wait until each process is gone or in one of these states, for `timeout_s` at most in all."""
+    deadline = time.monotonic() + timeout_s
     for pid in pids:
-        while (process := _read_stat(pid)) and process.state not in "TtZX" and time.monotonic() < deadline:
+        while (process := _read_stat(pid)) and process.state not in states and time.monotonic() < deadline:
             time.sleep(0.001)
 
 

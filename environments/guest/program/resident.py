@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 
-from . import process_limit, server
+from . import memory_guard, process_limit, server
 from .calls import GuestCalls
 
 
@@ -24,6 +24,7 @@ def stay() -> None:
         sys.exit(0 if error.errno == errno.EADDRINUSE else str(error))  # In use: a guest already runs.
     _daemonize()
     process_limit.raise_soft_limit()
+    memory_guard.start_if_needed()
     calls = GuestCalls(
         whole_pod=settings["whole_pod"], trusts_workspace=settings.get("trusts_workspace", True)
     )
