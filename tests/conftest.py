@@ -24,9 +24,10 @@ from kimo.stack.home import Home
 from kimo.stack.supervisor import Supervisor
 from projects.lifecycle import create_key, create_organization
 from projects.models import ApiKey
+from tests.cluster import real_node
 from tests.cluster.cluster import Cluster, TestCluster, unavailable
 from tests.cluster.proxy import FaultProxy
-from tests.support import debian, tiers
+from tests.support import cluster_tests, debian, tiers
 from tests.support.api import Api
 from tests.support.build_services import BuildServices
 from tests.support.needs import need
@@ -44,7 +45,9 @@ AND pg_relation_size(oid) > 0"""
 GROUP_SERVER_FIXTURES = ("cluster", "local_stack")
 LONG_TESTS = ("test_image.py", "test_install.py", "test_faults.py", "test_schema.py", "test_stack.py")
 started_servers = []
-RUNTIMES = ["local", "kubernetes"]
+IS_ON_REAL_NODE = real_node.VARIABLE in os.environ
+RUNTIMES = ["kubernetes"] if IS_ON_REAL_NODE else ["local", "kubernetes"]
+collect_ignore = [] if IS_ON_REAL_NODE else ["real_node"]
 BROWSERS = ("chromium-headless-shell", "chromium", "google-chrome")  # The lightest browser comes first.
 OFFLINE_BROWSER_ARGS = [
     "--disable-background-networking",
@@ -145,7 +148,7 @@ def quick_flush():
 
 @pytest.fixture
 def organization(transactional_db):
-    current._fetch_isolation.cache_clear()
+    cluster_tests.forget()
     redis.client().flushall()
     redis.client().set(timers.MARKER, 1)
     for folder in ("objects", "spool"):
@@ -176,7 +179,9 @@ def other_org_api(staff):
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    if kubeconfig := os.environ.get("KIMO_TEST_KUBECONFIG"):
+    if machine := os.environ.get(real_node.VARIABLE):
+        yield real_node.RealNode(folder, machine)
+    elif kubeconfig := os.environ.get("KIMO_TEST_KUBECONFIG"):
         yield Cluster(folder, kubeconfig)
     else:
         need(not (reason := unavailable()), reason)
@@ -239,6 +244,8 @@ def runtime(request, settings, organization):
     chosen = request.getfixturevalue(f"{request.param}_runtime")
     # A test without this fixture that reconciles leaves its pods on the local node, if that is running.
     empty_runtime(chosen, settings)
+    if chosen.name == "kubernetes":
+        cluster_tests.assume()
     yield chosen
     empty_runtime(chosen, settings)
 
@@ -290,12 +297,12 @@ def kubernetes_stack(cluster, tmp_path_factory, build_services):
     with closing(FaultProxy(namespace)) as proxy:
         settings = namespace.settings() | {
             "KUBECONFIG": str(proxy.kubeconfig),
-            "KIMO_KUBELET_CA": str(cluster.folder / "api.crt") if cluster.is_stand_in else "none",
             "KIMO_FORCE_DELETE_AFTER_S": "8",
             **(build_services.environ if build_services else {}),
         }
         with Stack(tmp_path_factory.mktemp("home"), **settings) as stack:
             stack.namespace, stack.proxy = namespace, proxy
+            cluster_tests.wait_for_results(stack)
             yield stack
     namespace.delete()
 

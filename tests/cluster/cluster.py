@@ -12,9 +12,10 @@ from kimo.core.child_processes import die_with_parent, signal_group
 from kimo.core.db.ids import random_label
 from kimo.stack import programs
 from tests.support import bubblewrap
-from tests.support.waiting import ROOT, eventually, free_port, process_number
+from tests.support.waiting import ROOT, SLOWNESS, eventually, free_port, process_number
 
 PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "openssl")
+HELM = "kubernetes-helm=4"
 
 
 def unavailable():
@@ -30,9 +31,9 @@ def unavailable():
 def helm(verb, values, *options, kubeconfig=os.devnull, release="kimo"):
     """Run Helm, on Kimo's chart if there are values, and return its output. A warning raises too."""
     chart = (ROOT / "deploy/chart", "--values=-") if values else ()
-    program = programs.fetch("kubernetes-helm=4") / "helm"
+    program = programs.fetch(HELM) / "helm"
     command = [program, verb, release, *chart, f"--kubeconfig={kubeconfig}", *options]
-    done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, timeout=360)
+    done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, timeout=360 * SLOWNESS)
     if done.returncode or done.stderr:
         raise RuntimeError(done.stderr)
     return done.stdout
@@ -42,6 +43,7 @@ class Cluster:
     """Any Kubernetes cluster, reached through an administrator's kubeconfig."""
 
     is_stand_in = False
+    access_mode = "ReadWriteMany"
 
     def __init__(self, folder, kubeconfig):
         self.folder, self.kubeconfig, self.programs = Path(folder), kubeconfig, programs.fetch(*PACKAGES)
@@ -52,7 +54,7 @@ class Cluster:
             f"--kubeconfig={self.kubeconfig}",
             f"--cache-dir={self.folder}/cache",
         ]
-        done = subprocess.run([*command, *arguments], input=stdin, capture_output=True, text=True, timeout=90)
+        done = subprocess.run([*command, *arguments], input=stdin, capture_output=True, text=True, timeout=90 * SLOWNESS)
         if done.returncode:
             raise RuntimeError(done.stderr)
         return done.stdout
@@ -63,7 +65,8 @@ class Cluster:
     def namespace(self):
         """Create and return a namespace, with permissions, for a Kimo that runs outside the cluster."""
         name = f"kimo-test-{random_label(6)}"
-        values = {"accessOnly": True, "workloads": {"namespace": name}, "builds": {"enabled": True}}
+        workloads = {"namespace": name, "workspaces": {"accessMode": self.access_mode}}
+        values = {"accessOnly": True, "workloads": workloads, "builds": {"enabled": True}}
         self.kubectl("apply", "-f-", stdin=helm("template", values, f"--namespace={name}"))
         return Namespace(self, name, name)
 
@@ -191,6 +194,5 @@ class Namespace:
     def delete(self):
         now = ("--wait=false", "--ignore-not-found")
         self.cluster.kubectl("delete", "namespace", self.name, self.build_namespace, *now)
-        self.cluster.kubectl(
-            "delete", "clusterrole,clusterrolebinding", f"{self.release_namespace}-kimo", *now
-        )
+        roles = (f"{self.release_namespace}-kimo", f"{self.release_namespace}-kimo-meter")
+        self.cluster.kubectl("delete", "clusterrole,clusterrolebinding", *roles, *now)

@@ -11,13 +11,15 @@ from pathlib import Path
 import time_machine
 
 ROOT = Path(__file__).parents[2]
+# `eventually` waits this many times as long, for a slow machine such as the emulated node.
+SLOWNESS = int(os.environ.get("KIMO_TEST_SLOWNESS", "1"))
 # Ports are handed out in rotation, because an earlier one may not be bound yet.
 _port_counter = itertools.count(random.randrange(990))
 
 
 def eventually(condition, seconds=30, max_pause_s=0.4):
     """Poll `condition`, and return its first truthy result. Exceptions are ignored until the deadline."""
-    began = time.monotonic()
+    began, seconds = time.monotonic(), seconds * SLOWNESS
     while (waited := time.monotonic() - began) < seconds:
         with suppress(Exception):
             if result := condition():
