@@ -1,4 +1,6 @@
+import time
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any
 
 from django.conf import settings
@@ -13,13 +15,15 @@ from kimo.core import money
 from kimo.core.db.schema import due_index, id_field
 from kimo.core.db.state_machine import StateMachine
 from kimo.core.errors import Forbidden, KimoError, SpendCapReached
-from kimo.core.models import Resource
+from kimo.core.models import ClusterTest, Resource
 
 DEFAULT_PROJECT = "default"
 SPEND_NOTICES = ("spend_warning", "spend_cap_reached")
 TENANCY_EVENTS = (*SPEND_NOTICES, "limits_changed", "deletion_scheduled", "deletion_cancelled", "deleted")
 STAFF_ENTERED = "environment.staff_entered"
 MONEY_DIGITS: dict[str, Any] = {"max_digits": money.DIGITS, "decimal_places": money.PLACES}
+POLICY_CACHE_S = 2
+FIX_NETWORK_POLICIES = "Install a network plugin that enforces them, such as Calico or Cilium"
 
 
 class ProjectDisabled(Forbidden):
@@ -41,6 +45,17 @@ class BeingDeleted(Forbidden):
     code = "being_deleted"
 
 
+class IsolationRequired(Forbidden):
+    code = "isolation_required"
+
+    def __init__(self) -> None:
+        super().__init__(
+            "Only the operator's own organization can run workloads, because this cluster does not enforce "
+            f"NetworkPolicies. For the operator: {FIX_NETWORK_POLICIES}, and run `kimo doctor`. "
+            "Or set KIMO_ISOLATION=optional, to let workloads reach each other and the cluster's network."
+        )
+
+
 class HaltReason(StrEnum):
     """Why nothing may run in a project. The value is recorded as the reason when a workload is stopped."""
 
@@ -48,6 +63,7 @@ class HaltReason(StrEnum):
     DELETION = "Its project is being deleted"
     ORGANIZATION_CAP = "Its organization has reached its spend_cap for this month"
     PROJECT_CAP = "Its project has reached its spend_cap for this month"
+    NO_ISOLATION = "The cluster does not enforce NetworkPolicies, so only the operator's organization runs"
 
     def as_error(self) -> KimoError:
         """Return the error for a request to start work in a project that is halted for this reason."""
@@ -55,6 +71,8 @@ class HaltReason(StrEnum):
             return ProjectDisabled()
         if self == HaltReason.DELETION:
             return BeingDeleted("The project is being deleted, so nothing in it starts.")
+        if self == HaltReason.NO_ISOLATION:
+            return IsolationRequired()
         whose = "project" if self == HaltReason.PROJECT_CAP else "organization"
         return SpendCapReached(
             f"The {whose} has reached its spend_cap. Nothing starts until that is raised, or the month ends."
@@ -113,6 +131,33 @@ class Organization(Tenancy, Resource):
 def lock_organization(organization_id: str) -> Organization:
     """Lock and return the organization. Whatever changes what it owes or may spend must do this first."""
     return Organization.objects.select_for_update(no_key=True).get(pk=organization_id)
+
+
+def operator_organization_id() -> str:
+    """Return the id of the first organization, which setup makes. No other takes over if it is deleted."""
+    return Organization.objects.order_by("created_at").values_list("pk", flat=True).first() or ""
+
+
+def sole_organization_id() -> str:
+    """Return the only organization that may run workloads on an unprotected network, or "" if all may.
+
+    The answer may be a moment old, since it is asked for each of many workloads in turn.
+    """
+    if settings.RUNTIME != "kubernetes" or settings.ISOLATION_IS_OPTIONAL:
+        return ""
+    return _find_sole_organization_id(time.monotonic() // POLICY_CACHE_S)
+
+
+@lru_cache(maxsize=1)
+def _find_sole_organization_id(period: float) -> str:
+    """Return the operator's organization if the test of policies has failed. `period` expires the cache."""
+    has_failed = ClusterTest.objects.filter(name=ClusterTest.Name.POLICIES, passed=False).exists()
+    return operator_organization_id() if has_failed else ""
+
+
+def lacks_isolation(organization_id: str) -> bool:
+    """Return whether the organization may run nothing, because the cluster enforces no NetworkPolicies."""
+    return sole_organization_id() not in ("", organization_id)
 
 
 class Member(Resource):
@@ -198,10 +243,12 @@ class Project(Tenancy, StateMachine):
             return HaltReason.DELETION
         if not self.enabled:
             return HaltReason.DISABLED
+        if lacks_isolation(self.organization_id):
+            return HaltReason.NO_ISOLATION
         return HaltReason[f"{self.capped_by.upper()}_CAP"] if self.capped else None
 
     def raise_if_halted(self) -> None:
-        """Raise ProjectDisabled, BeingDeleted or SpendCapReached unless work may start in the project."""
+        """Raise the error of the project's `halt_reason`, if it has one."""
         if halt := self.halt_reason:
             raise halt.as_error()
 
@@ -227,6 +274,8 @@ class InProject(InOrganization):
 def project_is_not_halted() -> Exists:
     """Return a condition for rows that have a `project`: that it has no `halt_reason`."""
     enabled = Project.objects.filter(pk=OuterRef("project_id"), state=Project.State.ENABLED, delete_at=None)
+    if sole := sole_organization_id():
+        enabled = enabled.filter(organization=sole)
     return Exists(enabled.exclude(capped_until__gt=timezone.now()))
 
 

@@ -16,6 +16,7 @@ from environments.runtime.workloads import SpecRejected
 
 # A failed helper stays this long from its creation, for the operator to see.
 RETRY_FAILED_AFTER = timedelta(seconds=60)
+BEING_MADE = "Its pod is being made"
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def run(spec: PodSpec, pods: Sequence[Pod]) -> HelperResult:
     except SpecRejected as error:
         log.warning("The helper pod %s was rejected: %s", spec.ref.name, error.message)
         return HelperResult(Status.FAILED, error.message)
-    return HelperResult(Status.PENDING, "Its pod is being made")
+    return HelperResult(Status.PENDING, BEING_MADE)
 
 
 def run_only(spec: PodSpec | None, pods: Sequence[Pod]) -> HelperResult:

@@ -28,6 +28,7 @@ from kimo.core.crypto import SecretUnreadable
 from kimo.core.errors import Invalid
 from kimo.core.scheduling import deadlines
 from kimo.core.scheduling.backoff import Backoff
+from projects.models import IsolationRequired, lacks_isolation
 
 BACKOFF = Backoff.exponential(5, 300)
 STABLE_AFTER = timedelta(seconds=60)
@@ -55,6 +56,8 @@ def _reconcile_spare(spare: Spare) -> None:
             pod_addresses.clear_stale_routes(pod)
     if spare.state != State.DROPPED and any(is_closed(pod.node) for pod in pods if pod.ref.role == MAIN):
         spare.update_if_current(state=State.DROPPED)
+    if spare.state != State.DROPPED and lacks_isolation(spare.pool.template.organization_id):
+        _drop_and_back_off(spare, IsolationRequired().message.rstrip("."))
     if spare.state == State.WARMING:
         snapshots.enqueue_restores(pods)
         try:

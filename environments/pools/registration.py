@@ -11,6 +11,7 @@ from environments.pools.models import Spare, spares
 from environments.runtime.pod import Pod
 from kimo.console.links import detail_url
 from kimo.core.scheduling import controllers
+from projects.models import sole_organization_id
 
 
 def register_pool(pooled: PooledKind) -> None:
@@ -32,6 +33,9 @@ def register_pool(pooled: PooledKind) -> None:
         pairs = [(pod, by_id.get(pod.ref.owner.id)) for pod in pods]
         served = ((pod, spare) for pod, spare in pairs if spare and spare.is_served_by(pod))
         yield from by_id.keys() - {spare.pk for pod, spare in served if not pooled.is_outdated(pod)}
+        if sole := sole_organization_id():
+            others = Spare.objects.filter(pool__kind=kind).exclude(pool__template__organization=sole)
+            yield from others.values_list("pk", flat=True)
         yield from inner.find_drifted([pod for pod, spare in pairs if not spare])
 
     extended = replace(

@@ -27,7 +27,7 @@ def workloads() -> Workloads:
 
         label = installation_label()
         config = ClusterConfig(label, helper_image=settings.HELPER_IMAGE, **settings.KUBERNETES)
-        return KubernetesWorkloads(config)
+        return KubernetesWorkloads(config, cluster_features)
 
     from environments.runtime.local.workloads import LocalWorkloads
 
@@ -62,9 +62,11 @@ def cached_isolation() -> Isolation:
 
 @lru_cache(maxsize=1)
 def _fetch_isolation(runtime: str, period: float) -> Isolation:
-    """Ask the local node for its isolation, or return an empty one. `period` only expires the cache."""
+    """Ask the local node for its isolation, or read the cluster's. `period` only expires the cache."""
+    if runtime == "kubernetes":
+        return cluster_features().isolation
     try:
-        return workloads().isolation() if runtime == "local" else Isolation()
+        return workloads().isolation()
     except RuntimeUnavailable:
         return Isolation()
 

@@ -16,6 +16,8 @@ class NodeInfo(Struct, frozen=True):
     cordoned: bool
     cpu: float
     memory_mib: int
+    disk_mib: int | None = None
+    """The ephemeral storage that pods can request, or None if the runtime schedules without it."""
 
 
 class RuntimeNodes(Protocol):

@@ -57,6 +57,8 @@ class Isolation(Struct, frozen=True):
     """If a container can have only one user, a sentence on how to get more."""
     egress_problem: str = field(default="", name="no_egress")
     """Why no pod can reach the network."""
+    is_network_only: bool = False
+    """Whether `problem` leaves pods in their containers, and only opens the network to them."""
 
     @property
     def demos_only_message(self) -> str:
@@ -67,6 +69,10 @@ class Isolation(Struct, frozen=True):
     @property
     def summary(self) -> str:
         """Return one line that tells the operator how pods are isolated, and how to fix what is missing."""
+        if self.is_network_only:
+            whose = "" if self.is_optional else " Only the operator's own organization can run workloads."
+            risk = "Workloads can reach each other and the cluster's network, whatever their `egress` is"
+            return f"{risk}, because {self.problem}.{whose} {self.fix}."
         if self.problem and self.is_optional:
             risk = "Workloads run with all of Kimo's own rights"
             return f"NONE. {risk}, because {self.problem}. {self.fix}."

@@ -13,7 +13,7 @@ from kimo.cli.progress import ProgressBar
 from kimo.core.observability.checks import Check, failed, passed, skipped
 from kimo.stack.home import default_home
 
-READYZ_TIMEOUT_S = 25
+READYZ_TIMEOUT_S = 55
 # If one of these variables is set, the user wants the servers that they name checked from this machine.
 SERVER_SETTINGS = ("KIMO_DATABASE_URL", "KIMO_REDIS_URL", "KIMO_RUNTIME")
 COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}

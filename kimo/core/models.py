@@ -114,24 +114,32 @@ class Installation(models.Model):
         return self.label
 
 
-class ClusterTest(models.Model):
-    """A test that Kimo runs on its Kubernetes cluster with helper pods: its result, and its latest run."""
+def new_run_id() -> str:
+    return new_id("tst")
 
-    name = models.CharField(primary_key=True, max_length=32, db_collation="C")
+
+class ClusterTest(models.Model):
+    """A test that Kimo runs on its Kubernetes cluster with helper pods: its result, and its next run."""
+
+    class Name(models.TextChoices):
+        POLICIES = "policies"
+        USERS = "users"
+        CLAIM = "claim"
+
+    name = models.CharField(primary_key=True, max_length=32, choices=Name, db_collation="C")
     passed = models.BooleanField(null=True)
     """None until a run has had a clear result. A run with no clear result leaves it as it is."""
+    has_ever_passed = models.BooleanField(default=False)
     problem = models.TextField(blank=True)
-    """Why the test has not passed."""
+    """Why the test has failed."""
     concluded_at = models.DateTimeField(null=True)
 
-    run = models.PositiveIntegerField(default=0)
-    """The number of the latest run, which is the generation of its pods."""
-    started_at = models.DateTimeField(null=True)
-    """When the run that is under way began, or None between runs."""
+    run_id = models.CharField(max_length=32, default=new_run_id, db_collation="C")
+    """The owner of the pods of the run that is under way or comes next. No two runs share a pod's name."""
+    is_running = models.BooleanField(default=False)
     obstacle = models.TextField(blank=True)
-    """What the latest run waits for, or why it had no clear result."""
-    next_run_at = models.DateTimeField(default=timezone.now)
-    due_at = models.DateTimeField(null=True, default=timezone.now)
+    """What holds that run up, or why the last one had no clear result."""
+    due_at = models.DateTimeField(default=timezone.now)
 
     def __str__(self) -> str:
         return self.name

@@ -14,6 +14,7 @@ from kimo.core import redis
 from kimo.core.db.ids import new_id
 from kimo.core.observability import heartbeats
 from kimo.core.observability.checks import Check, failed, passed, skipped, warned
+from kimo.core.storage import objects
 from kimo.ops import hooks
 
 NOTIFICATION_TIMEOUT_S = 3
@@ -40,7 +41,11 @@ NEEDS = {"beat": ("worker", "database"), "watcher": ("runtime",)}
 def run_checks() -> list[Check]:
     """Run every check, and return the results. They name hosts and paths, so they are for staff only."""
     app_checks = (check for diagnose in hooks.find("diagnose") for check in diagnose())
-    return _add_process_checks([_check_database(), *_check_redis(), *app_checks, *_check_disk()])
+    database, redis_checks = _check_database(), list(_check_redis())
+    checks = [database, *redis_checks, *app_checks, _check_object_storage(), *_check_disk()]
+    if "failed" not in (database.status, redis_checks[0].status):
+        checks += [check for diagnose in hooks.find("diagnose_with_database") for check in diagnose()]
+    return _add_process_checks(checks)
 
 
 def run_public_checks(*, is_database_up: bool, is_redis_up: bool) -> list[Check]:
@@ -70,6 +75,23 @@ def _check_database() -> Check:
     if missing:
         return failed("database", f"It lacks {len(missing)} migrations.", "Run `kimo manage setup`.")
     return passed("database", f"PostgreSQL {version}, with every migration.")
+
+
+def _check_object_storage() -> Check:
+    """Check that an object can be written, read back and deleted where snapshots are stored."""
+    key = f"doctor-{new_id('key')}"
+    fix = "Check KIMO_OBJECTS, and that Kimo may put, get, list and delete objects there."
+    try:
+        objects.put(key, key.encode())
+        try:
+            is_intact = objects.get(key) == key.encode()
+        finally:
+            objects.delete(key)
+    except objects.StorageError as error:
+        return failed("objects", f"{error.message} No snapshot can be relied on.", fix)
+    if not is_intact:
+        return failed("objects", "Object storage has returned other bytes than were written.", fix)
+    return passed("objects", "Object storage can be written and read.")
 
 
 def _check_disk() -> Iterator[Check]:

@@ -8,7 +8,8 @@ set_up(demo_organization): runs in each `kimo manage setup`, and may return line
 purge_project(project, actor), purge_organization(organization, actor): take the next step in removing all
     that the app has of it, and return whether nothing is left. Later apps finish before earlier ones begin.
 after_reseal(): runs once `kimo manage reseal` has moved the secrets to a new key.
-diagnose(): returns the checks that `kimo doctor` shows.
+diagnose(): returns the checks that `kimo doctor` shows. It must not use the database, which may be down.
+diagnose_with_database(): returns more of them, and is called only if the database and Redis work.
 """
 
 from importlib import import_module

@@ -10,6 +10,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from billing.tiers import get_tier
+from environments.catalog import isolation
 from environments.catalog import lifecycle as catalog
 from environments.kinds.sandboxes import cleanup, deadlines, pausing, quotas, restarts, snapshotting
 from environments.kinds.sandboxes.endings import end
@@ -226,8 +227,8 @@ def _build_session(
     """Return an unsaved session with its template and volume resolved. Raises Invalid for bad settings."""
     if not template:
         raise Invalid.field("template", "Give this, or a `snapshot_id`.")
-    if settings.get("offline") and (problem := current.cached_isolation().problem):
-        raise Invalid.field("offline", f"No session can be taken offline, because {problem}.")
+    if settings.get("offline"):
+        isolation.check_offline()
     version = catalog.resolve(project.organization_id, template)
     settings.setdefault("tier", version.definition.tier)
     settings["volume"] = volumes.resolve(project, volume_id) if volume_id else None

@@ -7,6 +7,7 @@ from django.db.models import Q
 from django.utils import timezone
 from msgspec.structs import replace
 
+from environments.catalog import isolation
 from environments.controller import guests, pod_actions
 from environments.kinds.sandboxes import deadlines, decisions, pausing, quotas, snapshotting, teardown
 from environments.kinds.sandboxes.decisions import SessionStep
@@ -72,7 +73,8 @@ def apply_project_policy(session: Session, actor: str) -> None:
     """End the session if its project is halted, it is starting and over a quota, or a deadline has passed."""
     is_starting = session.state in STARTING_STATES
     if (is_starting or session.started) and (halt := session.project.halt_reason):
-        cause = Cause(Reason.OPERATOR_TERMINATED if halt == HaltReason.DISABLED else Reason.SPEND_CAP, halt)
+        is_by_operator = halt in (HaltReason.DISABLED, HaltReason.NO_ISOLATION)
+        cause = Cause(Reason.OPERATOR_TERMINATED if is_by_operator else Reason.SPEND_CAP, halt)
         end(session, cause, ~project_is_not_halted(), actor=actor)
     elif is_starting and (excess := quotas.explain_excess(session)):
         end(session, Cause(Reason.QUOTA_EXCEEDED, excess), actor=actor)
@@ -86,6 +88,8 @@ def _take_step(session: Session, pod: Pod | None, node: Node | None, actor: str)
     step, cause = decisions.next_step(session, pod, node, is_node_down=is_node_down)
     match step:
         case SessionStep.CREATE_POD:
+            if session.offline:
+                isolation.check_offline()
             current.workloads().create(session_spec(session))
             session.confirm_pod(workspace=Session.Workspace.STORED)
         # The pod exists before this write, so whoever ends the session later sees it and waits for it to go.

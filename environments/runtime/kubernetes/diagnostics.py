@@ -13,6 +13,7 @@ ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 # The verbs that the chart grants on each resource, spelled as for `kubectl auth can-i`.
 BUILD_PERMISSIONS = {
     "pods": "create delete list",
+    "events": "list",
     "pods/log": "get",
     "pods/exec": "create get",
     "secrets": "create patch",
@@ -22,7 +23,7 @@ WORKLOAD_PERMISSIONS = BUILD_PERMISSIONS | {
     "pods": "create delete list patch watch",
     "pods/resize": "patch",
     "pods/ephemeralcontainers": "patch",
-    "persistentvolumeclaims": "create delete list",
+    "persistentvolumeclaims": "create delete get list",
     "services": "create delete patch",
     "deployments.apps": "create delete get update",
 }
@@ -92,8 +93,10 @@ def _find_denied(client: KubernetesClient, namespace: str, needed: dict[str, str
 
 
 def _check_claim(client: KubernetesClient, config: ClusterConfig) -> Iterator[Check]:
-    """Yield a check that the workspaces' claim is bound, or nothing if Kimo may not list claims."""
+    """Yield a check that the workspaces' claim is bound, or nothing if there is none or it is hidden."""
     namespace, name = config.namespace, config.workspace_claim
+    if not name:
+        return
     with ignore_status(403):
         claims = f"/api/v1/namespaces/{namespace}/persistentvolumeclaims"
         if not (found := client.list_objects(claims, fieldSelector=f"metadata.name={name}")["items"]):

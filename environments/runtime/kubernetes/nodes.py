@@ -73,6 +73,9 @@ def read_node(manifest: Manifest) -> NodeInfo:
         cordoned=manifest.get("spec", {}).get("unschedulable", False),
         cpu=_parse_quantity(allocatable.get("cpu", "0")),
         memory_mib=int(_parse_quantity(allocatable.get("memory", "0")) / 2**20),
+        disk_mib=int(_parse_quantity(disk) / 2**20)
+        if (disk := allocatable.get("ephemeral-storage"))
+        else None,
     )
 
 

@@ -18,16 +18,19 @@ CAPACITY = {"cpu": "64", "memory": "256Gi", "ephemeral-storage": "1Ti", "pods": 
 class Node:
     cpus = int(CAPACITY["cpu"])
 
-    def __init__(self, cluster, name, bwrap, start_delay_s, stop_delay_s, oom_kills):
+    def __init__(
+        self, cluster, name, bwrap, start_delay_s, stop_delay_s, oom_kills, policies, user_namespaces
+    ):
         self.cluster, self.name, self.bwrap, self.oom_kills = cluster, name, bwrap, oom_kills
         self.start_delay_s, self.stop_delay_s = start_delay_s, stop_delay_s
+        self.policies, self.user_namespaces = policies, user_namespaces
         self.folder = cluster / "nodes" / name
         self.folder.mkdir(parents=True, exist_ok=True)
         self.pods, self.node_ports, self.addresses = {}, {}, set()
 
     async def run(self):
         self.api, self.subnet = Api(self.cluster / "kubeconfig"), self._claim_subnet()
-        port = await endpoints.serve(self, self.cluster)
+        port = await endpoints.serve(self)
         async with asyncio.TaskGroup() as self.tasks:
             self.tasks.create_task(self._send_heartbeats(port))
             self.tasks.create_task(self._watch_disks())
@@ -154,4 +157,6 @@ parser.add_argument("--stop-delay-s", type=float, default=0.9)
 parser.add_argument(
     "--oom-kills", choices=["container", "process"], default="container", help="cgroup v2 or v1"
 )
+parser.add_argument("--policies", choices=["enforce", "ignore"], default="enforce", help="NetworkPolicies")
+parser.add_argument("--user-namespaces", choices=["support", "refuse"], default="support")
 asyncio.run(Node(**vars(parser.parse_args())).run())

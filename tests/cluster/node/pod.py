@@ -2,16 +2,20 @@
 
 import asyncio
 import shutil
+from collections import Counter
 from contextlib import suppress
 from functools import partial
 
 from kubernetes.utils import parse_quantity
 
+from tests.cluster.node import network
 from tests.cluster.node.container import Container, now
 from tests.cluster.node.fields import unsupported_fields
 from tests.cluster.node.relay import Relay
 from tests.cluster.node.sandbox import Sandbox
 from tests.cluster.node.stats import PodStats
+
+RETRY_S = 2
 
 
 class Pod:
@@ -27,7 +31,7 @@ class Pod:
             for group in ("initContainers", "containers")
         )
         self.ephemeral_containers, self.ephemeral_runs = {}, None
-        self.stats = PodStats(self)
+        self.stats, self.warnings = PodStats(self), Counter()
         self.started_at, self.ended, self.conditions = now(), False, {}
 
     @property
@@ -76,7 +80,7 @@ class Pod:
         self.changed.set()
         if unknown := list(unsupported_fields(self.spec)):
             self.failure = "UnsupportedField", f"The stand-in node does not understand {', '.join(unknown)}"
-        elif not await self.wait_for_deletion(self.node.start_delay_s):
+        elif not await self.wait_for_deletion(self.node.start_delay_s) and await self._set_up():
             await self._run_containers()
         self.ended = True
         self.changed.set()
@@ -90,6 +94,52 @@ class Pod:
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": self.uid}}
         await self.node.api.call("DELETE", self.path, options)
 
+    async def _set_up(self):
+        """Retry until the volumes and the sandbox can be made. Returns False if the pod is deleted first.
+
+        As with a kubelet, only an Event tells what is wrong. The pod's status stays ContainerCreating.
+        """
+        while obstacle := await self._find_obstacle():
+            await self._warn(*obstacle)
+            if await self.wait_for_deletion(RETRY_S):
+                return False
+        return True
+
+    async def _find_obstacle(self):
+        """Return the reason and the message of the Event for what keeps the pod from starting, or None."""
+        for volume in self.spec.get("volumes", []):
+            failure = f'MountVolume.SetUp failed for volume "{volume["name"]}" : '
+            claim = volume.get("persistentVolumeClaim", {}).get("claimName")
+            if claim and (folder := self.node.claim_folder(self.namespace, claim)).is_file():
+                return "FailedMount", f"{failure}hostPath type check failed: {folder} is not a directory"
+            name = volume.get("secret", {}).get("secretName")
+            if name and not await self.node.api.call(
+                "GET", f"/api/v1/namespaces/{self.namespace}/secrets/{name}"
+            ):
+                return "FailedMount", f'{failure}secret "{name}" not found'
+        handler = self.spec.get("runtimeClassName")
+        if self.spec.get("hostUsers") is False and (handler or self.node.user_namespaces == "refuse"):
+            refuser = f'RuntimeClass handler "{handler}"' if handler else "runtime"
+            cause = f"can't set `spec.hostUsers: false`, {refuser} does not support user namespaces"
+            return "FailedCreatePodSandBox", f"Failed to create pod sandbox: {cause}"
+        return None
+
+    async def _warn(self, reason, message):
+        """Record a warning Event about the pod, or count one more of the same."""
+        self.warnings[reason] += 1
+        events, name = f"/api/v1/namespaces/{self.namespace}/events", f"{self.uid}.{reason.lower()}"
+        seen = {"message": message, "count": self.warnings[reason], "lastTimestamp": now()}
+        if not await self.node.api.call("PATCH", f"{events}/{name}", seen):
+            subject = {"kind": "Pod", "namespace": self.namespace, "name": self.name, "uid": self.uid}
+            event = {
+                "metadata": {"name": name},
+                "involvedObject": subject,
+                "type": "Warning",
+                "reason": reason,
+            }
+            source = {"source": {"component": "kubelet", "host": self.node.name}, "firstTimestamp": now()}
+            await self.node.api.call("POST", events, event | source | seen)
+
     async def _run_containers(self):
         self.folder.mkdir(exist_ok=True)
         with self.node.address() as self.ip:
@@ -101,6 +151,7 @@ class Pod:
             relays = [
                 await Relay(partial(self.sandbox.connect, port)).listen(self.ip, port) for port in ports
             ]
+            relays += filter(None, [await network.open_way_out(self)])
             if await self._initialize():
                 async with asyncio.TaskGroup() as self.ephemeral_runs:
                     self._start_ephemeral_containers()

@@ -55,10 +55,29 @@ def relay(node, address):
         app.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         app.connect(address)
         node.sendall(b"connected\n")
-        inward = Thread(target=copy, args=(node, app), daemon=True)
-        inward.start()
-        copy(app, node)
-        inward.join()
+        join(node, app)
+
+
+def relay_out(node, request):
+    """Listen at another pod's address, and relay each connection to a Unix socket of the node."""
+    path = f"/proc/self/fd/{os.open(request['folder'], os.O_RDONLY)}/{request['socket']}"
+
+    def forward(app):
+        with app, socket.socket(socket.AF_UNIX) as way_out, suppress(OSError):
+            way_out.connect(path)
+            way_out.sendall(json.dumps(request["listen"]).encode() + b"\n")
+            join(app, way_out)
+
+    listener = socket.create_server(tuple(request["listen"]))
+    node.sendall(b"listening\n")
+    accept(listener, forward)
+
+
+def join(caller, callee):
+    inward = Thread(target=copy, args=(caller, callee), daemon=True)
+    inward.start()
+    copy(callee, caller)
+    inward.join()
 
 
 def copy(source, target):
@@ -76,13 +95,15 @@ def serve(node):
             message += more
         if descriptors:
             run(node, descriptors, *json.loads(message))
+        elif message.startswith(b"{"):
+            relay_out(node, json.loads(message))
         elif message:
             relay(node, tuple(json.loads(message)))
 
 
-def accept(listener):
+def accept(listener, handle=serve):
     while True:
-        Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
+        Thread(target=handle, args=(listener.accept()[0],), daemon=True).start()
 
 
 Thread(target=reap, daemon=True).start()

@@ -24,8 +24,8 @@ class Relay:
         with closing(writer), suppress(OSError):
             inner_reader, inner_writer = await self._connect(writer)
             with closing(inner_writer):
-                inward = asyncio.create_task(_copy(reader, inner_writer))
-                await _copy(inner_reader, writer)
+                inward = asyncio.create_task(copy(reader, inner_writer))
+                await copy(inner_reader, writer)
                 inward.cancel()
         self.writers.discard(writer)
 
@@ -39,7 +39,7 @@ class Relay:
             raise
 
 
-async def _copy(reader, writer):
+async def copy(reader, writer):
     try:
         while data := await reader.read(2**18):
             writer.write(data)

@@ -1,0 +1,80 @@
+"""Schedules the cluster tests, records their results, and removes their pods.
+
+A run's pods belong to its `run_id`, which the row gives up in the update that ends the run. From then on they
+are orphans, which the next reconcile or the sweep removes. So a late reconcile cannot touch a later run.
+"""
+
+import logging
+from collections.abc import Collection
+from datetime import timedelta
+
+from django.conf import settings
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from environments.controller import pod_actions
+from environments.nodes.cluster_tests.pods import has_shared_claim
+from environments.nodes.cluster_tests.steps import STEPS, Outcome, Waiting
+from environments.runtime import current
+from environments.runtime.workloads import NeedsOperator
+from kimo.core.models import ClusterTest, new_run_id
+from kimo.core.scheduling.deadlines import REQUEUE_AFTER
+
+REPEAT_AFTER, RETRY_AFTER = timedelta(hours=1), timedelta(minutes=1)
+
+log = logging.getLogger(__name__)
+
+
+def schedule(*, unless_newer_than: timedelta = timedelta()) -> None:
+    """Have each test that applies to this installation run, unless it has just had a result."""
+    names = set(STEPS) if settings.RUNTIME == "kubernetes" else set()
+    names -= set() if has_shared_claim() else {ClusterTest.Name.CLAIM}
+    ClusterTest.objects.exclude(name__in=names).delete()
+    ClusterTest.objects.bulk_create([ClusterTest(name=name) for name in names], ignore_conflicts=True)
+    now = timezone.now()
+    ClusterTest.objects.exclude(concluded_at__gt=now - unless_newer_than).update(is_running=True, due_at=now)
+
+
+def running_ids(run_ids: Collection[str]) -> set[str]:
+    """Return those of the ids whose run has not ended."""
+    return set(ClusterTest.objects.filter(run_id__in=run_ids).values_list("run_id", flat=True))
+
+
+def reconcile(run_id: str, actor: str) -> None:
+    """Take the run's next step, or remove its pods if it has ended."""
+    row = ClusterTest.objects.filter(run_id=run_id)
+    if test := row.first():
+        step = _take_step(test)
+        if isinstance(step, Outcome):
+            _end_run(test, row, step)
+        elif row.update(
+            is_running=True, due_at=timezone.now() + REQUEUE_AFTER, obstacle=step.obstacle or test.obstacle
+        ):
+            return
+    pod_actions.delete_and_release(*current.workloads().list(run_id))
+    pod_actions.release_helpers(run_id)
+
+
+def _take_step(test: ClusterTest) -> Outcome | Waiting:
+    try:
+        return STEPS[test.name](test, current.workloads().list(test.run_id))
+    except NeedsOperator as error:
+        return Waiting(error.message.rstrip("."))
+
+
+def _end_run(test: ClusterTest, row: QuerySet[ClusterTest], outcome: Outcome) -> None:
+    """Record the outcome and schedule the next run, unless another reconcile has ended this one."""
+    now = timezone.now()
+    if outcome.passed is None:
+        result = {"obstacle": outcome.problem, "due_at": now + RETRY_AFTER}
+        if test.name == ClusterTest.Name.USERS and test.passed is None:
+            # Every pod waits for this answer, even one that would free a full claim. "No" is always safe.
+            result |= {"passed": False, "problem": outcome.problem, "obstacle": "", "concluded_at": now}
+    else:
+        result = {**outcome._asdict(), "obstacle": "", "concluded_at": now, "due_at": now + REPEAT_AFTER}
+        result["has_ever_passed"] = test.has_ever_passed or outcome.passed
+    if row.update(run_id=new_run_id(), is_running=False, **result) and outcome.problem not in (
+        "",
+        test.problem,
+    ):
+        log.warning("The cluster test `%s` has not passed. %s.", test.name, outcome.problem)

@@ -1,0 +1,219 @@
+"""Kimo's tests of its cluster, run with real pods."""
+
+import json
+from contextlib import contextmanager
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+from django.utils import timezone
+from msgspec.structs import replace
+
+from environments.nodes import ops
+from environments.nodes.cluster_tests import pods, policy_probe, reconciler, steps
+from environments.runtime import current
+from environments.runtime.features import ClusterFeatures
+from environments.runtime.kubernetes import events
+from kimo.core.models import ClusterTest
+from kimo.core.scheduling import scheduler
+from kimo.core.scheduling.controllers import registry
+from kimo.ops.restore import Restore
+from tests.cluster.node.images import BUSYBOX
+from tests.support.cluster_tests import assume
+from tests.support.needs import on_kubernetes, on_local
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def untested(runtime, stand_in):
+    ClusterTest.objects.all().delete()
+    ops.set_up(None)
+    runtime.namespace.enforce("baseline")
+    return runtime
+
+
+def run(name, runtime):
+    """Reconcile the test's next run, twice each time, until it ends. Return the row once nothing is left."""
+    run_id = ClusterTest.objects.get(name=name).run_id
+
+    def has_ended():
+        reconciler.reconcile(run_id, "test"), reconciler.reconcile(run_id, "test")
+        return not reconciler.running_ids([run_id])
+
+    eventually(has_ended, 90)
+    eventually(lambda: not runtime.leftovers(run_id))
+    return ClusterTest.objects.get(name=name)
+
+
+@contextmanager
+def opening(namespace, direction):
+    """Allow all traffic in that direction, as a network plugin that lacks it does."""
+    spec = {"podSelector": {}, "policyTypes": [direction.title()], direction: [{}]}
+    policy = {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "open"}}
+    namespace.kubectl("apply", "-f-", stdin=json.dumps(policy | {"spec": spec}))
+    try:
+        yield
+    finally:
+        namespace.kubectl("delete", "networkpolicy", "open")
+
+
+@contextmanager
+def enforcing(namespace, level):
+    namespace.enforce(level)
+    try:
+        yield
+    finally:
+        namespace.enforce("baseline")
+
+
+@contextmanager
+def only_node(cluster, **options):
+    with cluster.with_node("node-2", **options):
+        cluster.kubectl("cordon", "node-1")
+        yield
+
+
+@on_kubernetes
+def test_a_first_start_tests_everything_and_repeats_it_later(untested):
+    assert len(scheduler.due_keys(registry[pods.KIND])) == 3
+    assert current.cluster_features().enforces_policies is None
+    for name in ("policies", "claim", "users"):
+        test = run(name, untested)
+        assert (test.passed, test.is_running, test.problem, test.obstacle) == (True, False, "", "")
+        assert test.due_at - test.concluded_at == reconciler.REPEAT_AFTER
+    assert list(untested.store.glob(".kimo-*")) == []
+    assert current.cluster_features() == ClusterFeatures(True, True, "", had_user_namespaces=True)
+
+
+@on_kubernetes
+def test_pod_security_may_forbid_root_and_busybox_is_enough(untested, settings, busybox):
+    settings.HELPER_IMAGE = BUSYBOX
+    with enforcing(untested.namespace, "restricted"):
+        assert run("users", untested).passed is False
+    assert 'violates PodSecurity "restricted' in current.cluster_features().user_namespace_problem
+    assert run("users", untested).passed
+
+
+@on_kubernetes
+def test_a_node_without_policies_or_user_namespaces_is_found_out(untested, stand_in, monkeypatch):
+    assume(user_namespaces=True)
+    monkeypatch.setattr(steps, "POLICY_GRACE_AFTER_PASS_S", 0)
+    monkeypatch.setattr(events, "STALLED_AFTER", timedelta())
+    with only_node(stand_in, policies="ignore", user_namespaces="refuse"):
+        assert "against the egress and ingress rules" in run("policies", untested).problem
+        assert "runtime does not support user namespaces" in run("users", untested).problem
+    features = current.cluster_features()
+    assert (features.enforces_policies, features.user_namespaces) == (False, False)
+    assert features.had_user_namespaces
+
+
+@on_kubernetes
+@pytest.mark.parametrize("direction", ["ingress", "egress"])
+def test_enforcing_one_direction_is_not_enough(untested, monkeypatch, direction):
+    monkeypatch.setattr(steps, "POLICY_GRACE_S", 0)
+    with opening(untested.namespace, direction):
+        test = run("policies", untested)
+    assert test.passed is False
+    assert f"against the {direction} rules" in test.problem
+
+
+@pytest.mark.parametrize(
+    ("is_open", "verdict"),
+    [
+        pytest.param(lambda port, at: port == "control" or at < 15, "enforced", id="slow to forbid"),
+        pytest.param(lambda port, at: port == "control" and at > 40, "enforced", id="slow to allow"),
+        pytest.param(lambda port, at: at > 40, "not enforced: in out", id="slow network"),
+        pytest.param(lambda port, at: at < 1, "", id="network fails"),
+        pytest.param(lambda port, at: at % 2 < 1, "not enforced: in", id="network flaps"),
+        pytest.param(lambda port, at: False, "", id="no network"),
+    ],
+)
+def test_only_a_working_network_that_blocks_counts_as_enforcement(monkeypatch, is_open, verdict):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(policy_probe, "time", clock)
+
+    def answers(address, timeout_s):
+        clock.sleep(0.3)
+        return is_open(address, clock.now)
+
+    assert policy_probe.judge("control", {"in": "a", "out": "b"}, 20, 80, answers) == verdict
+
+
+@on_kubernetes
+@pytest.mark.parametrize("before", [None, False])
+def test_a_broken_network_is_not_taken_for_enforcement(untested, monkeypatch, before):
+    assume(enforces_policies=before)
+    client = pods.client
+    monkeypatch.setattr(pods, "client", lambda *arguments: replace(client(*arguments), sibling_ports=()))
+    monkeypatch.setattr(pods, "NETWORK_TIMEOUT_S", 1)
+    monkeypatch.setattr(steps, "POLICY_GRACE_S", 0)
+    test = run("policies", untested)
+    assert test.passed is before
+    assert "cannot reliably reach another" in test.obstacle
+    assert test.due_at <= timezone.now() + reconciler.RETRY_AFTER
+
+
+@on_kubernetes
+def test_a_claim_that_cannot_be_written_says_nothing_of_user_namespaces(untested, monkeypatch):
+    monkeypatch.setattr(pods.storage, "STORE", replace(pods.storage.STORE, read_only=True))
+    claim = run("claim", untested)
+    assert claim.passed is False
+    assert "Read-only file system" in claim.problem
+
+    # Pods do not wait for good for a first answer, and a later one does not take their users away.
+    assert run("users", untested).passed is False
+    assume(user_namespaces=True)
+    users = run("users", untested)
+    assert users.passed
+    assert "Even an ordinary pod fails" in users.obstacle
+
+
+@on_kubernetes
+def test_with_no_shared_claim_none_is_mounted(untested, settings):
+    settings.KUBERNETES = settings.KUBERNETES | {"workspace_claim": ""}
+    current.workloads.cache_clear()
+    ops.set_up(None)
+    assert set(ClusterTest.objects.values_list("name", flat=True)) == {"policies", "users"}
+    assert run("users", untested).passed
+
+
+@on_kubernetes
+def test_the_sweep_removes_what_a_crash_has_left_of_a_run(untested, sweep):
+    test = ClusterTest.objects.get(name="policies")
+    reconciler.reconcile(test.run_id, "test")
+    untested.lose_pod(SimpleNamespace(id=test.run_id), "server")
+    sweep()
+    assert untested.leftovers(test.run_id)  # The policy of a run that is under way stays.
+    reconciler.reconcile(test.run_id, "test")
+    test.delete()
+    eventually(lambda: sweep() and not untested.leftovers(test.run_id))
+
+
+@on_kubernetes
+def test_a_restored_backup_does_not_vouch_for_the_network(runtime):
+    ops.after_restore(Restore())
+    assert current.cluster_features().enforces_policies is None
+    assert len(scheduler.due_keys(registry[pods.KIND])) == 3
+
+
+@on_local
+def test_the_local_runtime_has_none(runtime):
+    assume()
+    ops.set_up(None)
+    assert not ClusterTest.objects.exists()
+
+
+@pytest.mark.parametrize(
+    ("own", "ordinary", "expected"),
+    [
+        ("0 131072 65536", "0 0 4294967295", True),
+        ("0 131072 65536", "0 100000 655360", True),
+        ("0 0 4294967295", "0 0 4294967295", False),
+        ("0 1000 1 1 100000 65536", "0 1000 1 1 100000 65536", False),
+        ("0 0 4294967295", "0 100000 65536", False),
+        ("", "0 0 4294967295", False),
+    ],
+)
+def test_a_dropped_host_users_field_shows_in_the_uid_map(own, ordinary, expected):
+    assert steps.is_own_namespace(own.split(), ordinary.split()) is expected
