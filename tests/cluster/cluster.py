@@ -33,7 +33,9 @@ def helm(verb, values, *options, kubeconfig=os.devnull, release="kimo"):
     chart = (ROOT / "deploy/chart", "--values=-") if values else ()
     program = programs.fetch(HELM) / "helm"
     command = [program, verb, release, *chart, f"--kubeconfig={kubeconfig}", *options]
-    done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, timeout=360 * SLOWNESS)
+    done = subprocess.run(
+        command, input=json.dumps(values), capture_output=True, text=True, timeout=360 * SLOWNESS
+    )
     if done.returncode or done.stderr:
         raise RuntimeError(done.stderr)
     return done.stdout
@@ -54,7 +56,9 @@ class Cluster:
             f"--kubeconfig={self.kubeconfig}",
             f"--cache-dir={self.folder}/cache",
         ]
-        done = subprocess.run([*command, *arguments], input=stdin, capture_output=True, text=True, timeout=90 * SLOWNESS)
+        done = subprocess.run(
+            [*command, *arguments], input=stdin, capture_output=True, text=True, timeout=90 * SLOWNESS
+        )
         if done.returncode:
             raise RuntimeError(done.stderr)
         return done.stdout
@@ -65,7 +69,11 @@ class Cluster:
     def namespace(self):
         """Create and return a namespace, with permissions, for a Kimo that runs outside the cluster."""
         name = f"kimo-test-{random_label(6)}"
-        workloads = {"namespace": name, "workspaces": {"accessMode": self.access_mode}}
+        workloads = {
+            "namespace": name,
+            "podSecurity": "baseline",
+            "workspaces": {"accessMode": self.access_mode},
+        }
         values = {"accessOnly": True, "workloads": workloads, "builds": {"enabled": True}}
         self.kubectl("apply", "-f-", stdin=helm("template", values, f"--namespace={name}"))
         return Namespace(self, name, name)

@@ -1,4 +1,4 @@
-"""`scripts/test --real-node`: boots the emulated machine, and runs pytest on its network with the arguments."""
+"""`scripts/test --real-node`: boots the emulated machine, and runs pytest on its network."""
 
 import fcntl
 import os

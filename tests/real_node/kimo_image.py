@@ -1,4 +1,4 @@
-"""Kimo's image for the real node. It is built before the machine boots, since that needs the package index."""
+"""Kimo's image for the real node. It needs the package index, so it is built before the machine boots."""
 
 import hashlib
 import shutil

@@ -18,9 +18,10 @@ from environments.runtime.workloads import ExecResult
 from kimo.core.db.ids import new_id
 from tests.support.api import LOOPBACK_OPTIONS
 from tests.support.needs import needs_containers, on_kubernetes
-from tests.support.waiting import eventually, run_concurrently
+from tests.support.waiting import SLOWNESS, eventually, run_concurrently
 
 SERVER = ("sh", "-c", 'exec python3 -m http.server --bind "$HOST" "$PORT"')
+CPU = min(0.1 * SLOWNESS, 1)
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def spec(owner, *command, **fields):
     defaults = {
         "ref": PodRef(owner, generation=1),
         "image": django_settings.DEFAULT_IMAGE,
-        "limits": Limits(0.1, 256, 64),
+        "limits": Limits(CPU, 256, 64),
         "grace_s": 1,
     }
     return PodSpec(command=command or ("sleep", "600"), **defaults | fields)
@@ -74,19 +75,13 @@ def test_a_pod_is_ready_when_its_port_answers(workloads, owner):
 
 
 def test_readiness_is_lost_and_regained_without_a_restart(workloads, owner):
-    script = 'cd /tmp; (touch ok; sleep 3; rm ok; sleep 3; touch ok) & exec "$@"'
-    pod_spec = spec(
-        owner,
-        "sh",
-        "-c",
-        script,
-        "-",
-        *SERVER,
-        ports=(PodPort("web", 8080),),
-        probe=Probe("web", "/ok", 1, 1),
-    )
+    command = ("sh", "-c", 'cd /tmp; touch ok; exec "$@"', "-", *SERVER)
+    probe = Probe("web", "/ok", 1, 1)
+    pod_spec = spec(owner, *command, ports=(PodPort("web", 8080),), probe=probe, allows_exec=True)
     workloads.create(pod_spec)
-    for ready in (True, False, True):
+    pod = wait_for_pod(pod_spec.ref, lambda pod: pod.ready)
+    for program, ready in (("rm", False), ("touch", True)):
+        assert workloads.execute(pod, [program, "/tmp/ok"], "").succeeded
         assert wait_for_pod(pod_spec.ref, lambda pod, ready=ready: pod.ready is ready).restarts == 0
 
 
@@ -112,7 +107,7 @@ def test_a_late_delete_does_not_hit_the_next_pod(workloads, owner):
 
 def test_a_command_gets_sigterm_and_then_its_grace_period(workloads, owner):
     pod_spec = spec(
-        owner, "sh", "-c", "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done", grace_s=3
+        owner, "sh", "-c", "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done", grace_s=3 * SLOWNESS
     )
     workloads.create(pod_spec)
     pod = wait_for_pod(pod_spec.ref, lambda pod: "up" in workloads.logs(pod, 9))
@@ -169,7 +164,7 @@ def test_following_a_silent_log_times_out(workloads, owner, monkeypatch):
 
 def test_an_out_of_memory_kill_is_reported(workloads, owner):
     greedy = "import time; held = b'x' * 120 * 2**20; time.sleep(20)"
-    pod_spec = spec(owner, "python3", "-c", greedy, limits=Limits(0.1, 48, 64), restart=False)
+    pod_spec = spec(owner, "python3", "-c", greedy, limits=Limits(CPU, 48, 64), restart=False)
     workloads.create(pod_spec)
     assert "out of memory" in wait_for_pod(pod_spec.ref, lambda pod: pod.ended).describe_status()
 
@@ -269,6 +264,6 @@ def test_an_exec_shares_the_pods_files_and_variables_and_may_leave_a_daemon(work
 
     workloads.freeze(pod)
     wait_for_pod(main.ref, lambda pod: pod.frozen)
-    workloads.thaw(pod, 0.1)
+    workloads.thaw(pod, CPU)
     assert wait_for_pod(main.ref, lambda pod: not pod.frozen).uid == workloads.list(node=pod.node)[0].uid
     assert shell("true").succeeded

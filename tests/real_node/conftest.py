@@ -1,0 +1,21 @@
+import pytest
+
+from tests.support import cluster_tests
+from tests.support.stack import Stack
+
+# The first two are the smallest default tiers. The third has little disk, so that filling it is quick.
+TIERS = "0.5:512:2048, 1:2048:4096, 1:512:64"
+
+
+@pytest.fixture(scope="session")
+def kubernetes_stack(cluster, tmp_path_factory):
+    """Yield a `kimo up` on the real node, with default settings but for the tiers."""
+    namespace = cluster.namespace()
+    settings = namespace.settings() | {"KIMO_TIERS": TIERS, "KIMO_ISOLATION": ""}
+    with Stack(tmp_path_factory.mktemp("home"), **settings) as stack:
+        stack.namespace = namespace
+        cluster_tests.wait_for_results(stack)
+        for demo in stack.api.all("environments"):  # The node has two slow processors.
+            stack.api.delete(f"environments/{demo['id']}")
+        yield stack
+    namespace.delete()

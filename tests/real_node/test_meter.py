@@ -1,0 +1,49 @@
+"""Metering with default settings, against a kubelet with a self-signed certificate."""
+
+import time
+
+from tests.real_node.pods import pod_of, timestamp
+from tests.support.cli import Cli
+from tests.support.waiting import eventually, throughout
+
+METER = "tier1.session_s"
+
+
+def charged(stack, session, **period):
+    rows = stack.api.all("usage", subject=session.id, meter=METER, **period)
+    return sum(float(row["quantity"]) for row in rows)
+
+
+def test_a_session_is_charged_while_it_runs_and_not_past_its_containers_recorded_end(stack):
+    session = stack.session({"command": "until [ -e stop ]; do sleep 1; done; exit 3"})
+    eventually(lambda: charged(stack, session) > 10)
+    # A finalizer keeps the pod's status, which would otherwise go with the pod.
+    name = pod_of(stack, session)["metadata"]["name"]
+    finalizers = '--patch={{"metadata": {{"finalizers": {}}}}}'.format
+    stack.namespace.kubectl("patch", "pod", name, "--type=merge", finalizers('["test/keep"]'))
+    try:
+        session.start("touch stop")
+        state = eventually(
+            lambda: pod_of(stack, session)["status"]["containerStatuses"][0]["state"]["terminated"]
+        )
+    finally:
+        stack.namespace.kubectl("patch", "pod", name, "--type=merge", finalizers("null"))
+    session.becomes("failed")
+    time.sleep(10)
+
+    running_at = next(timestamp(each["at"]) for each in session.trace() if each["to"] == "running")
+    ran_s = timestamp(state["finishedAt"]) - running_at
+    assert ran_s - 10 < charged(stack, session) <= ran_s
+    throughout(lambda: charged(stack, session, **{"from": state["finishedAt"]}) == 0, 3)
+
+
+def test_a_spend_cap_ends_a_session(stack):
+    stack.api.create("projects", name="capped", spend_cap="0.0001")
+    session = stack.api.session(project="capped")
+    assert session.becomes("stopped")["state_reason"] == "spend_cap"
+
+
+def test_the_doctor_hears_the_meter_writes_to_the_claim_and_finds_no_policy_enforced(stack):
+    report = Cli(stack.api.origin, stack.api.key).json("doctor", code=1)
+    statuses = {check["name"]: check["status"] for check in report["checks"]}
+    assert [statuses[name] for name in ("meters", "workspaces")] == ["ok", "ok"], report
