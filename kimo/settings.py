@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kimo import config
-from kimo.config import billing, broker, builds, operating, people
+from kimo.config import billing, broker, builds, name_servers, operating, people
 
 PACKAGE = Path(__file__).parent
 # A wheel carries these inside the package.
@@ -71,15 +71,16 @@ METER_SILENCE_S = billing.meter_silence_s()
 KUBERNETES: dict[str, Any] = {
     "kubeconfig": config.kubeconfig(),
     "namespace": config.namespace(),
-    "workspace_claim": config.text("KIMO_WORKSPACE_CLAIM", "kimo-workspaces"),
+    "workspace_claim": config.workspace_claim(),
     "volume_class": config.text("KIMO_VOLUME_CLASS"),
     "runtime_class": config.text("KIMO_RUNTIME_CLASS"),
     "build_namespace": config.text("KIMO_BUILD_NAMESPACE"),
+    "build_runtime_class": config.text("KIMO_BUILD_RUNTIME_CLASS"),
     "user_namespaces": config.choice("KIMO_BUILD_ISOLATION", "user-namespace", "none") != "none",
     "evict_after_s": round(config.seconds("KIMO_EVICT_AFTER_S", "30")),
     "gateway_namespace": config.text("KIMO_GATEWAY_NAMESPACE"),
     "gateway_networks": config.networks("KIMO_GATEWAY_NETWORKS"),
-    "dns_networks": config.networks("KIMO_DNS_NETWORKS"),
+    "dns_networks": name_servers.networks(),
     "cluster_networks": config.networks("KIMO_CLUSTER_NETWORKS"),
 }
 

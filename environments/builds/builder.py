@@ -37,7 +37,8 @@ def build(template: Template) -> StepResult:
     """Run the `build` step: build the Containerfile in a pod, check the image, and push or store it."""
     if not settings.REGISTRY and settings.RUNTIME != "local":
         raise StepFailed("KIMO_REGISTRY is no longer set")
-    argv = ["sh", SCRIPT.name, "unconfined" if template.by_staff else "confined"]
+    has_sandbox = settings.RUNTIME == "kubernetes" and settings.KUBERNETES["build_runtime_class"]
+    argv = ["sh", SCRIPT.name, "unconfined" if template.by_staff or has_sandbox else "confined"]
     guest = step_pods.run_command(template, _pod_spec(template), argv, partial(_send_sources, template))
     with tools.open_runner(template) as runner:
         archive, layout = runner.folder / "image.tar", runner.folder / "image"

@@ -6,6 +6,7 @@ from django.conf import settings
 
 from environments.runtime import current
 from environments.runtime.egress import find_private
+from environments.runtime.kubernetes.own_claims import NO_SHARED_CLAIM
 from environments.runtime.kubernetes.users import allows_own_users
 from environments.runtime.spec import USER_ID
 from kimo.core.errors import Forbidden, Invalid
@@ -25,11 +26,14 @@ def check_privileges(user: int | None, capabilities: Iterable[str]) -> None:
             raise Invalid.field("capabilities", f"{name} is not in the operator's KIMO_ALLOWED_CAPABILITIES.")
 
 
-def check_environment_user(user: int | None) -> None:
-    """Raise Invalid if an environment would not run as the default user, where pods have no own users.
+def check_environment(user: int | None) -> None:
+    """Raise Invalid if no environment can run here, or none as that user.
 
-    Helper pods there could neither copy nor remove that user's files in the persistent workspace.
+    Where pods have no users of their own, helper pods can copy and remove only the default user's files.
     """
+    if not current.has_shared_volume():
+        message = f"No environment can run, because {NO_SHARED_CLAIM}. Sessions and instances can."
+        raise Invalid.field("template", message)
     if user not in (None, USER_ID) and (cause := _why_users_are_shared()):
         message = f"An environment runs as user {USER_ID} here. `user` is for instances and sessions. {cause}"
         raise Invalid.field("template", message)

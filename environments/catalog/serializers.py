@@ -159,7 +159,7 @@ class TemplateInput(DefinitionSerializer):
             readiness["port"] = names.get(given)
         self._check_listeners([*ports, *data.get("services", [])])
         if data.get("pool_size") and data.get("pool_for", DEFAULTS.pool_for) == "environments":
-            grants.check_environment_user(data.get("user"))
+            grants.check_environment(data.get("user"))
         grants.check_privileges(data.get("user"), data.get("capabilities", ()))
         if flag_file := data.get("flag_file"):
             try:

@@ -1,7 +1,7 @@
 """Measures workspaces, and on Kubernetes keeps them within their limits, which no kubelet does.
 
-There a helper pod counts files while any may change: one for each user that workloads run as. The local
-node measures by itself, and enforces the limits too.
+There a helper pod counts files while any may change: one for each user that workloads run as. Where no
+volume is shared, each workload's guest counts. The local node measures and enforces the limits by itself.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -18,6 +19,7 @@ from django.utils import timezone
 
 from environments.controller import guests, helper_pods, pod_actions
 from environments.guest import bundle
+from environments.guest.client import Guest
 from environments.nodes.models import is_closed
 from environments.runtime import current, storage
 from environments.runtime.pod import Pod
@@ -39,6 +41,7 @@ REST_PER_SECOND_OF_WORK = 4
 HELPER_START = timedelta(seconds=60)
 # The size of a workspace that is nested too deeply to count. It is past any limit, and is not stored.
 TOO_DEEP = sys.maxsize
+GUESTS_AT_ONCE, GUEST_TIMEOUT_S = 50, 10
 
 log = logging.getLogger(__name__)
 
@@ -70,14 +73,18 @@ def measure_all(since: datetime, actor: str) -> bool:
     folders = {row.pk: each.locate(row) for each, row in rows}
     release_connection()
     is_local = settings.RUNTIME == "local"
-    sizes = _measure_on_node(folders) if is_local else _measure_in_helpers(folders)
+    if current.has_shared_volume():
+        sizes = _measure_on_node(folders) if is_local else _measure_in_helpers(folders)
+    else:
+        running = {row.pk: row.guest for _, row in rows if row.is_up and row.guest}
+        sizes = asyncio.run(_measure_in_guests(running, folders))
     for each, row in rows:
         if (size := sizes.get(row.pk)) is not None:
             if not is_local:
                 each.enforce_limit(row, size, actor)
             if size not in (row.workspace_bytes, TOO_DEEP):
                 type(row).objects.filter(pk=row.pk).update(workspace_bytes=size)
-    return sizes.keys() == folders.keys()
+    return sizes.keys() == folders.keys() or not current.has_shared_volume()
 
 
 def _measure_on_node(folders: Mapping[str, WorkspaceFolders]) -> dict[str, int]:
@@ -87,6 +94,24 @@ def _measure_on_node(folders: Mapping[str, WorkspaceFolders]) -> dict[str, int]:
     node: Any = current.workloads()
     by_path = node.measure_folders([path for each in folders.values() for path in each.paths])
     return {key: sum(by_path[path] for path in each.paths) for key, each in folders.items()}
+
+
+async def _measure_in_guests(
+    running: Mapping[str, Guest], folders: Mapping[str, WorkspaceFolders]
+) -> dict[str, int]:
+    """Return the bytes in each workload's workspace by its id, for those whose guests answer in time."""
+    sizes, slots = dict[str, int](), asyncio.Semaphore(GUESTS_AT_ONCE)
+
+    async def measure(key: str, limit: int) -> None:
+        async with slots:
+            with suppress(KimoError, TimeoutError):
+                counted = await asyncio.wait_for(running[key].measure({"": limit}), GUEST_TIMEOUT_S)
+                sizes[key] = (
+                    TOO_DEEP if (size := counted.get("", 0)) == limit + 1 else min(max(size, 0), TOO_DEEP)
+                )
+
+    await asyncio.gather(*(measure(key, folders[key].max_bytes) for key in running))
+    return sizes
 
 
 def _measure_in_helpers(folders: Mapping[str, WorkspaceFolders]) -> dict[str, int]:

@@ -79,5 +79,10 @@ def volumes() -> RuntimeVolumes:
     return workloads().volumes
 
 
+def has_shared_volume() -> bool:
+    """Return whether workspaces have a volume in common. If not, each session has its own claim."""
+    return settings.RUNTIME == "local" or bool(settings.KUBERNETES["workspace_claim"])
+
+
 def storage() -> StorageJobs:
     return StorageJobs(settings.HELPER_IMAGE)

@@ -50,7 +50,7 @@ class PodRef(Struct, frozen=True):
 
     @property
     def name(self) -> str:
-        """Return the pod's name. All generations share it, so the runtime itself refuses a second pod."""
+        """Return the name that all generations share, so that the runtime itself refuses a second pod."""
         return f"kimo-{self.owner.id}" + ("" if self.role == MAIN else f"-{self.role}")
 
 
@@ -177,6 +177,10 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     """The files to seed a new workspace with, by path. None if any workspace is one of `mounts`."""
     store_path: str = field(default="", name="stored_at")
     """The folder of the shared volume that holds that workspace. Without one, it ends with the pod."""
+    store_volume: str = ""
+    """The id of a volume that has `store_path`, in place of the shared one. Only Kubernetes uses this."""
+    removed_path: str = ""
+    """The folder of the shared volume that the pod is there to remove."""
     scratch_alias: str = ""
     """A second mount point for that workspace."""
     init_container: InitContainer | None = field(default=None, name="prelude")

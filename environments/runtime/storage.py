@@ -108,7 +108,8 @@ class StorageJobs:
 
     def remove_session_workspace(self, owner: Owner, workspace_id: str) -> PodSpec:
         """Return the job that removes a session's workspace."""
-        return self._job(PodRef(owner, "remove"), REMOVE, [session_workspace(workspace_id).path], STORE)
+        path = session_workspace(workspace_id).path
+        return replace(self._job(PodRef(owner, "remove"), REMOVE, [path], STORE), removed_path=path)
 
     def list_folders(self, owner: Owner, *, offset: int, limit: int) -> PodSpec:
         """Return the job that prints a page of the paths of revisions and session workspaces, then `end`."""

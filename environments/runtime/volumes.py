@@ -15,3 +15,9 @@ class RuntimeVolumes(Protocol):
 
     def list(self, volume_id: str = "") -> Collection[str]:
         """Return the ids of this installation's volumes, or only that id. One being removed counts too."""
+
+    def delete_workspace(self, workspace_id: str) -> None:
+        """Begin to remove a session's workspace, if that has a disk of its own."""
+
+    def list_workspaces(self) -> Collection[str]:
+        """Return the ids of the sessions' workspaces that have disks of their own."""

@@ -34,9 +34,9 @@ class StoredFolders(NamedTuple):
 
 def list_folders() -> StoredFolders:
     """Return the folders on the shared volume, read by helper pods in pages. Raises RuntimeUnavailable."""
-    found = StoredFolders(defaultdict(list), set())
+    found = StoredFolders(defaultdict(list), set(current.volumes().list_workspaces()))
     lines = 0
-    while lines % PAGE_LINES == 0:
+    while current.has_shared_volume() and lines % PAGE_LINES == 0:
         owner = Owner(KIND, new_id("svy"), "")
         listing = _run_and_read_output(current.storage().list_folders(owner, offset=lines, limit=PAGE_LINES))
         for owner_id, name in REVISION_LINE.findall(listing):

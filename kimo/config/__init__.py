@@ -92,6 +92,12 @@ def namespace() -> str:
     return text("KIMO_NAMESPACE", "default")
 
 
+def workspace_claim() -> str:
+    """Return the name of the claim that workspaces share, or "" if KIMO_WORKSPACE_CLAIM is `none`."""
+    name = text("KIMO_WORKSPACE_CLAIM", "kimo-workspaces")
+    return "" if name.lower() == "none" else name
+
+
 def choice(name: str, *choices: str) -> str:
     """Return the variable in lower case, which must be one of the choices. The first is the default."""
     return parse_setting(

@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -177,9 +177,6 @@ class LocalRuntime(Runtime):
     def descendants(self):
         return set(psutil.Process(self.process.pid).children(recursive=True))
 
-    def allowing_root(self):
-        return nullcontext()
-
     def configure(self, settings):
         use_runtime(settings, "local")
 
@@ -201,12 +198,13 @@ class KubernetesRuntime(Runtime):
         use_runtime(settings, "kubernetes")
 
     @contextmanager
-    def allowing_root(self):
-        self.namespace.enforce("baseline")
+    def restricted(self):
+        """Enforce Pod Security's `restricted` level meanwhile, in place of the chart's `baseline`."""
+        self.namespace.enforce("restricted")
         try:
             yield
         finally:
-            self.namespace.enforce("restricted")
+            self.namespace.enforce("baseline")
 
     def leftovers(self, owner_id):
         return self.namespace.objects(owner_id)

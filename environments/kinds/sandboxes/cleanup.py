@@ -11,9 +11,10 @@ from django.utils import timezone
 
 from environments.controller import helper_pods, pod_actions
 from environments.kinds.sandboxes.endings import begin_final_snapshot
-from environments.kinds.sandboxes.models import Session
+from environments.kinds.sandboxes.models import STARTED, Session
 from environments.kinds.sandboxes.pods import file_server_spec, removal_spec
 from environments.runs import guest_requests
+from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.workloads import NeedsOperator
 from environments.snapshots import lifecycle as snapshots
@@ -66,6 +67,16 @@ def retry_final_snapshot(session: Session, *, reason: str, actor: str, **setting
         raise InvalidTransition(message)
     session.enqueue_reconcile()
     return begin_final_snapshot(session, reason, actor, **settings)
+
+
+def delete_late_claims(key: str, actor: str) -> None:
+    """Delete the claims that a late start has made again after their sessions' workspaces were removed.
+
+    A claim with no row is left alone: after a restore from a backup it may be someone's only copy.
+    """
+    claimed = Session.objects.filter(pk__in=current.volumes().list_workspaces())
+    for session in claimed.filter(~STARTED, workspace=Workspace.REMOVED):
+        current.volumes().delete_workspace(session.pk)
 
 
 def list_capturable(organization_id: str) -> list[str]:

@@ -1,16 +1,17 @@
 """Registers sessions as a kind of workload."""
 
+from django.conf import settings
 from django.db.models import Q, TextField, Value
 from django.db.models.functions import Concat
 
-from environments.kinds.sandboxes import deadlines, decisions, reconciler, workspace_sizes
+from environments.kinds.sandboxes import cleanup, deadlines, decisions, reconciler, workspace_sizes
 from environments.kinds.sandboxes.models import LIVE, STARTED, Session
 from environments.kinds.sandboxes.pods import removal_spec, sandbox_spec
 from environments.kinds.sandboxes.routing import ROUTING
 from environments.pools.kinds import PooledKind
 from environments.pools.registration import register_pool
 from environments.workloads import kinds
-from kimo.core.scheduling.controllers import Deadline
+from kimo.core.scheduling.controllers import Controller, Deadline, register
 
 KIND = kinds.register(
     kinds.Kind(
@@ -31,3 +32,4 @@ KIND = kinds.register(
     )
 )
 register_pool(PooledKind(Session, sandbox_spec, removal=removal_spec, needs_guest=True))
+register(Controller(name="session-claims", reconcile=cleanup.delete_late_claims, every_s=settings.SWEEP_S))

@@ -49,7 +49,8 @@ def compare_folders(folders: Collection[str], with_pods: Collection[str], *, act
     found = {*folders, *with_pods}
     known = Session.objects.filter(Q(pk__in=found) | Q(taken_workspace_id__in=found))
     for session_id in sorted(found.difference(*known.values_list("pk", "taken_workspace_id"))):
-        yield f"The session {session_id} has no row. Its pod ends, and its files stay in {SESSIONS}/."
+        place = f"{SESSIONS}/" if current.has_shared_volume() else f"the claim kimo-{session_id}"
+        yield f"The session {session_id} has no row. Its pod ends, and its files stay in {place}."
 
 
 def _record_loss(session: Session, actor: str) -> bool:

@@ -334,7 +334,7 @@ def restore(environment: Environment, snapshot: Snapshot, *, actor: str) -> None
 def resolve_template(organization_id: str, reference: str) -> Template:
     """Return the template version that `reference` names. Raises if an environment cannot run it."""
     template = catalog.resolve(organization_id, reference)
-    grants.check_environment_user(template.definition.user)
+    grants.check_environment(template.definition.user)
     return template
 
 

@@ -19,6 +19,7 @@ GENERATION = "kimo.dev/generation"
 PORT_NAMES = "kimo.dev/port-names"
 AWAITED_SNAPSHOT = "kimo.dev/awaits"
 PASSWD = "kimo.dev/passwd"
+ALLOWS_EXEC = "kimo.dev/allows-exec"
 GATE = "kimo.dev/still-wanted"
 NODE_FAILURE_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 EARLY_PASS = "kimo.dev/early-pass"
@@ -34,6 +35,7 @@ class ClusterConfig:
     installation: str
     namespace: str
     workspace_claim: str
+    """Empty if there is none."""
     helper_image: str
     gateway_namespace: str = ""
     gateway_networks: tuple[str, ...] = ()
@@ -42,7 +44,9 @@ class ClusterConfig:
     runtime_class: str = ""
     volume_class: str = ""
     build_namespace: str = ""
+    build_runtime_class: str = ""
     user_namespaces: bool = True
+    """Whether builders get one, unless they have a RuntimeClass."""
     evict_after_s: int = 30
     kubeconfig: str = ""
 
@@ -57,14 +61,28 @@ def labels(ref: PodRef, config: ClusterConfig) -> dict[str, str]:
     }
 
 
-def pod(spec: PodSpec, config: ClusterConfig) -> Manifest:
-    """Return the manifest of the spec's pod. It mounts the Secrets that `secrets` returns."""
+def pod_name(ref: PodRef) -> str:
+    """Return the name of a pod that belongs to no Deployment.
+
+    AWS's network policy agent takes pods whose names differ only after the last hyphen for replicas, and
+    gives each the policies of all. The suffix keeps the owner's id and the role out of that part.
+    """
+    return f"{ref.name}-0"
+
+
+def pod(spec: PodSpec, config: ClusterConfig, policy_uid: str = "") -> Manifest:
+    """Return the manifest of the spec's pod. It mounts the Secrets that `secrets` returns.
+
+    The NetworkPolicy with that uid owns it, since EKS supports policies only for pods that have an owner.
+    """
     init = spec.init_container
     claims = {
         containers.volume_name(mount): claim_name(mount.volume) if mount.volume else config.workspace_claim
         for mount in spec.mounts
     }
-    claims |= {containers.STORE: config.workspace_claim} if spec.store_path else {}
+    if spec.store_path:
+        own = spec.store_volume
+        claims[containers.STORE] = claim_name(own) if own else config.workspace_claim
     volumes: list[Manifest] = [
         {"name": name, "persistentVolumeClaim": {"claimName": claim}} for name, claim in claims.items()
     ]
@@ -83,7 +101,7 @@ def pod(spec: PodSpec, config: ClusterConfig) -> Manifest:
         "initContainers": _init_containers(spec, config),
         "volumes": volumes,
         "schedulingGates": spec.gated and [{"name": GATE}],
-        "runtimeClassName": config.runtime_class,
+        "runtimeClassName": _runtime_class(spec, config),
         "imagePullSecrets": spec.registry_login and [{"name": f"{spec.ref.name}-registry"}],
     }
     # A node port leads to a pod only once its kubelet reports it ready.
@@ -91,6 +109,7 @@ def pod(spec: PodSpec, config: ClusterConfig) -> Manifest:
     annotations = {
         AWAITED_SNAPSHOT: init and init.awaited_snapshot,
         PASSWD: passwd,
+        ALLOWS_EXEC: spec.allows_exec and spec.allows_debugging and "true",
         DO_NOT_DISRUPT: not spec.restart and "true",
         EARLY_PASS: may_pass_early and "none",
     }
@@ -100,7 +119,8 @@ def pod(spec: PodSpec, config: ClusterConfig) -> Manifest:
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
-            "name": spec.ref.name,
+            **(_owned_metadata(spec.ref, config, policy_uid) if policy_uid else {}),
+            "name": pod_name(spec.ref),
             "labels": labels(spec.ref, config) | pod_labels,
             # Kubernetes has narrower rules for a port's name than Kimo has.
             "annotations": {PORT_NAMES: ",".join(port.name for port in spec.ports)} | drop_empty(annotations),
@@ -146,9 +166,15 @@ def _security_context(spec: PodSpec, *, has_claims: bool) -> Manifest:
 
 def has_user_namespace(spec: PodSpec, config: ClusterConfig) -> bool:
     """Return whether the pod gets `hostUsers: false`, which a kubelet refuses with most RuntimeClasses."""
-    if spec.is_builder:
-        return config.user_namespaces
-    return bool(spec.own_users) and not config.runtime_class
+    is_wanted = config.user_namespaces if spec.is_builder else bool(spec.own_users)
+    return is_wanted and not _runtime_class(spec, config)
+
+
+def _runtime_class(spec: PodSpec, config: ClusterConfig) -> str:
+    """Return the pod's RuntimeClass. A builder with no confinement of its own has that of the workloads."""
+    if spec.is_builder and (config.build_runtime_class or config.user_namespaces):
+        return config.build_runtime_class
+    return config.runtime_class
 
 
 def ungate_patch(pod: Pod) -> Manifest:
@@ -174,15 +200,15 @@ def claim_name(volume_id: str) -> str:
     return f"kimo-{volume_id}"
 
 
-def claim(volume_id: str, size_gib: int, config: ClusterConfig) -> Manifest:
-    ref = PodRef(Owner("volume", volume_id, ""))
+def claim(owner: Owner, size: str, config: ClusterConfig) -> Manifest:
+    """Return the PersistentVolumeClaim of a volume or a workspace. `size` is a quantity, such as 2Gi."""
     return {
         "apiVersion": "v1",
         "kind": "PersistentVolumeClaim",
-        "metadata": {"name": claim_name(volume_id), "labels": labels(ref, config)},
+        "metadata": {"name": claim_name(owner.id), "labels": labels(PodRef(owner), config)},
         "spec": {
             "accessModes": ["ReadWriteOnce"],
-            "resources": {"requests": {"storage": f"{size_gib}Gi"}},
+            "resources": {"requests": {"storage": size}},
             **drop_empty({"storageClassName": config.volume_class}),
         },
     }

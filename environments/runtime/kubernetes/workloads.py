@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from environments.runtime.features import ClusterFeatures
-from environments.runtime.kubernetes import containers, events, execs, logs, manifests, users
+from environments.runtime.kubernetes import containers, events, execs, logs, manifests, own_claims, users
 from environments.runtime.kubernetes.client import KubernetesClient, classify_errors, ignore_status
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.kubernetes.manifests import ClusterConfig
@@ -33,7 +33,8 @@ class KubernetesWorkloads:
         self.config, self.features = config, features
         self.client = KubernetesClient(config.kubeconfig)
         self.nodes: RuntimeNodes = KubernetesNodes(self.client)
-        self.volumes: RuntimeVolumes = KubernetesVolumes(self.client, config)
+        self._claims = KubernetesVolumes(self.client, config)
+        self.volumes: RuntimeVolumes = self._claims
         self.pods = f"/api/v1/namespaces/{config.namespace}/pods"
         self.secrets = f"/api/v1/namespaces/{config.namespace}/secrets"
         self.services = f"/api/v1/namespaces/{config.namespace}/services"
@@ -46,12 +47,20 @@ class KubernetesWorkloads:
             self.builders = KubernetesWorkloads(builds)
 
     def create(self, spec: PodSpec) -> None:
-        """Apply the pod's NetworkPolicy and Secrets, and then create the pod unless one has its name."""
-        spec, namespace = self._with_users(spec), self._namespace_for(spec.ref)
+        """Apply the pod's NetworkPolicy and Secrets, and create the pod unless its owner has that role's."""
+        spec, namespace = self._adapt(spec), self._namespace_for(spec.ref)
         with classify_errors():
-            namespace._apply_policy_and_secrets(spec)
+            if removed_id := own_claims.workspace_id(spec.removed_path):
+                self._claims.delete_workspace(removed_id)
+            policy_uid = namespace._apply_policy_and_secrets(spec)
+            # A pod that an earlier release started has another name, which would not refuse this one.
+            others = namespace._list(namespace.pods, spec.ref.owner.id)["items"]
+            if any(read_ref(item).role == spec.ref.role for item in others):
+                return
+            if size_mib := own_claims.size_of_new_claim(spec):
+                self._claims.create_workspace(spec.store_volume, size_mib)
             with ignore_status(409):
-                self.client.call("POST", namespace.pods, manifests.pod(spec, self.config))
+                self.client.call("POST", namespace.pods, manifests.pod(spec, self.config, policy_uid))
 
     def ungate(self, pod: Pod) -> None:
         with ignore_status(404, 409, 422):  # The pod is gone, or another has its name.
@@ -59,7 +68,7 @@ class KubernetesWorkloads:
 
     def deploy(self, spec: PodSpec) -> dict[str, int]:
         """Apply a Service, and a Deployment unless one as new exists. Return each public port's node port."""
-        spec = self._with_users(spec)
+        spec = self._adapt(spec)
         with classify_errors():
             policy_uid = self._apply_policy_and_secrets(spec)
             service = self._apply_service(spec, policy_uid)
@@ -147,7 +156,7 @@ class KubernetesWorkloads:
         return Isolation()
 
     def confines_builders(self) -> bool:
-        return self.config.user_namespaces
+        return self.config.user_namespaces or bool(self.config.build_runtime_class)
 
     def watch(self, *, probes_readiness: bool = True) -> Generator[PodEvent, None, None]:
         """Yield all pods, then each change or a keep-alive. Meanwhile, probe new pods for readiness."""
@@ -175,9 +184,11 @@ class KubernetesWorkloads:
         with ignore_status(404):
             self.client.call("DELETE", f"{self._namespace_for(ref).policies}/{ref.name}")
 
-    def _with_users(self, spec: PodSpec) -> PodSpec:
-        """Return the spec with the users that this cluster allows, unless it has settled that itself."""
-        return users.adapt(spec, self.features()) if spec.own_users is None and not spec.is_builder else spec
+    def _adapt(self, spec: PodSpec) -> PodSpec:
+        """Return the spec with the users that this cluster allows, and the storage that it has."""
+        if spec.own_users is None and not spec.is_builder:
+            spec = users.adapt(spec, self.features())
+        return spec if self.config.workspace_claim else own_claims.adapt(spec)
 
     def _label_selector(self, owner_id: str | None = None) -> str:
         selector = f"{manifests.INSTALLATION}={self.config.installation}"

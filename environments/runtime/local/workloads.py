@@ -165,6 +165,12 @@ class LocalVolumes:
         ids = self.node.call(protocol.ListVolumes(), Sequence[str])
         return {each for each in ids if volume_id in ("", each)}
 
+    def delete_workspace(self, workspace_id: str) -> None:
+        """Do nothing, since every workspace here is on the shared volume."""
+
+    def list_workspaces(self) -> Collection[str]:
+        return ()
+
 
 async def _read_chunks(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
     while chunk := await reader.read(2**16):

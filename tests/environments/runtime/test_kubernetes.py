@@ -13,6 +13,7 @@ import pytest
 from django.utils import timezone
 
 from environments.controller import pod_actions
+from environments.kinds.sandboxes.pods import session_spec
 from environments.kinds.workspaces.models import Environment
 from environments.kinds.workspaces.reconciler import reconcile
 from environments.runtime import current, egress
@@ -21,13 +22,14 @@ from environments.runtime.kubernetes.manifests import ClusterConfig
 from environments.runtime.kubernetes.status import read_pod
 from environments.runtime.kubernetes.workloads import KubernetesWorkloads
 from environments.runtime.pod import Pod
-from environments.runtime.spec import Owner, PodRef
+from environments.runtime.spec import BUILDER, Limits, Owner, PodRef, PodSpec
 from environments.runtime.workloads import RuntimeUnavailable
 from tests.cluster.node.images import BUSYBOX
 from tests.cluster.proxy import FaultProxy
 from tests.support.api import status_and_code
 from tests.support.needs import on_kubernetes
 from tests.support.registry import LOGIN, Registry
+from tests.support.runtimes import row_of
 from tests.support.waiting import eventually, run_concurrently
 
 PORTS = [{"name": "web", "port": 8000}, {"name": "raw", "port": 9000, "protocol": "tcp"}]
@@ -116,7 +118,7 @@ def test_an_address_that_two_pods_report_is_routed_to_neither(api, runtime, stan
     def report(environment, ip):
         status = json.dumps({"status": {"podIP": ip, "podIPs": [{"ip": ip}]}})
         patch = ("--subresource=status", "--type=merge", "-p", status)
-        runtime.namespace.kubectl("patch", "pod", f"kimo-{environment.id}", *patch)
+        runtime.namespace.kubectl("patch", "pod", runtime.pod(environment).name, *patch)
 
     own = runtime.pod(a).ip
     report(a, runtime.pod(b).ip)
@@ -152,10 +154,50 @@ def test_a_helper_pod_that_its_node_rejects_is_recreated(api, runtime, monkeypat
         pod["spec"]["schedulerName"] = "none"
         runtime.namespace.kubectl("create", "-f-", stdin=json.dumps(pod))
         status = json.dumps({"status": {"phase": "Failed", "reason": "OutOfcpu"}})
-        runtime.namespace.kubectl("patch", "pod", spec.ref.name, "--subresource=status", "-p", status)
+        runtime.namespace.kubectl(
+            "patch", "pod", manifests.pod_name(spec.ref), "--subresource=status", "-p", status
+        )
 
     monkeypatch.setattr(current.workloads(), "create", create_rejected)
     assert runtime.settle(api.environment(), "active").states() == ["starting", "active"]
+
+
+@on_kubernetes
+def test_no_two_pods_look_like_replicas_and_each_has_an_owner(api, runtime):
+    """AWS's network policy agent shares policies among pods whose names differ only in the last part."""
+    for _ in range(2):
+        runtime.settle(api.environment(), "active")
+    pods = [pod["metadata"] for pod in runtime.namespace.get("pods")]
+    assert len({pod["name"].rpartition("-")[0] for pod in pods}) == len(pods) >= 2
+    assert {pod["ownerReferences"][0]["kind"] for pod in pods} == {"NetworkPolicy"}
+
+
+@on_kubernetes
+def test_a_pod_with_an_earlier_name_is_reached_and_removed_and_gets_no_twin(api, runtime, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(manifests, "pod_name", lambda ref: ref.name)
+        session = runtime.session(api)
+    current.workloads().create(session_spec(row_of(session)))
+    assert [pod.name for pod in current.workloads().list(session.id)] == [f"kimo-{session.id}"]
+    assert runtime.output(session, "echo reached") == "reached\n"
+    session.delete()
+    runtime.settle(session, "stopped")
+    eventually(lambda: not runtime.leftovers(session.id))
+
+
+@pytest.mark.parametrize(
+    ("config", "runtime_class", "has_user_namespace"),
+    [
+        ({}, None, True),
+        ({"build_runtime_class": "kata"}, "kata", False),
+        ({"user_namespaces": False}, "gvisor", False),
+    ],
+)
+def test_a_builder_never_has_both_a_sandbox_and_a_user_namespace(config, runtime_class, has_user_namespace):
+    ref = PodRef(Owner("template", "a", ""), BUILDER)
+    spec = PodSpec(ref=ref, image="b", command=(), limits=Limits(1, 64, 64), user=0)
+    pod = manifests.pod(spec, ClusterConfig("a", "b", "c", "d", runtime_class="gvisor", **config))["spec"]
+    assert (pod.get("runtimeClassName"), "hostUsers" in pod) == (runtime_class, has_user_namespace)
 
 
 def test_container_start_errors_are_described_and_classified():
@@ -354,6 +396,8 @@ def test_kimo_uses_every_verb_of_its_role(api, runtime, proxy):
 @on_kubernetes
 def test_two_installations_share_a_namespace(api, runtime):
     ours = runtime.settle(api.environment(), "active")
-    runtime.namespace.kubectl("label", "pod", f"kimo-{ours.id}", "kimo.dev/installation=other", "--overwrite")
+    runtime.namespace.kubectl(
+        "label", "pod", f"kimo-{ours.id}-0", "kimo.dev/installation=other", "--overwrite"
+    )
     assert current.workloads().list() == []
-    runtime.namespace.kubectl("delete", "pod", f"kimo-{ours.id}")
+    runtime.namespace.kubectl("delete", "pod", f"kimo-{ours.id}-0")

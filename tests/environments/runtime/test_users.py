@@ -32,8 +32,6 @@ IDLE = {"command": ["sleep", "600"], "ports": []}
 @pytest.fixture
 def own_users(runtime):
     assume(user_namespaces=True)
-    with runtime.allowing_root():
-        yield
 
 
 @pytest.fixture
@@ -86,7 +84,8 @@ def test_only_a_workspace_that_another_user_has_had_costs_a_start_an_init_contai
 
 @on_kubernetes
 def test_without_user_namespaces_the_one_user_has_an_account_in_any_image(api, runtime, image):
-    session = runtime.session(api, {"image": image})
+    with runtime.restricted():
+        session = runtime.session(api, {"image": image})
     assert runtime.output(session, "whoami; id -u; id -u user") == "user1000\n1000\n70\n"
     assert "hostUsers" not in spec_of(runtime, session)
 

@@ -181,9 +181,8 @@ def test_the_flag_is_put_in_its_file(api, runtime, path):
 @on_kubernetes
 def test_a_user_and_capabilities_come_from_the_operators_list(api, runtime, settings):
     settings.ALLOWED_USERS, settings.ALLOWED_CAPABILITIES = (0,), ("SETUID", "CHOWN")
-    with runtime.allowing_root():
-        script = "id -u; grep CapEff /proc/self/status; touch mine; test -w /usr/bin || echo read-only"
-        instance, lines = output_of(api, runtime, script, user="root", capabilities=["cap_setuid"])
+    script = "id -u; grep CapEff /proc/self/status; touch mine; test -w /usr/bin || echo read-only"
+    instance, lines = output_of(api, runtime, script, user="root", capabilities=["cap_setuid"])
     assert lines == ["0", "CapEff:\t0000000000000080", "read-only"]
     assert (
         "is for instances"

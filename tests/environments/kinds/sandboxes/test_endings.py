@@ -162,22 +162,24 @@ def test_eviction_a_wrong_image_and_a_stuck_pod_end_sessions(api, runtime):
     wrong = api.session({"image": "nope:1"})
     evicted, stuck = start_all(runtime, api.session(), api.session())
     kubectl, eviction = runtime.namespace.kubectl, {"apiVersion": "policy/v1", "kind": "Eviction"}
-    kubectl("patch", "pod", f"kimo-{stuck.id}", "-p", '{"metadata": {"finalizers": ["example.com/hold"]}}')
-    kubectl("patch", "pod", f"kimo-{evicted.id}", "-p", '{"metadata": {"finalizers": ["example.com/hold"]}}')
-    address = f"/api/v1/namespaces/{runtime.namespace.name}/pods/kimo-{evicted.id}/eviction"
+    kubectl("patch", "pod", f"kimo-{stuck.id}-0", "-p", '{"metadata": {"finalizers": ["example.com/hold"]}}')
+    kubectl(
+        "patch", "pod", f"kimo-{evicted.id}-0", "-p", '{"metadata": {"finalizers": ["example.com/hold"]}}'
+    )
+    address = f"/api/v1/namespaces/{runtime.namespace.name}/pods/kimo-{evicted.id}-0/eviction"
     kubectl(
         "create",
         "--raw",
         address,
         "-f-",
-        stdin=json.dumps(eviction | {"metadata": {"name": f"kimo-{evicted.id}"}}),
+        stdin=json.dumps(eviction | {"metadata": {"name": f"kimo-{evicted.id}-0"}}),
     )
     stuck.delete(), reconcile(stuck), reconcile(evicted)
     with later(65):
         reconcile(stuck)
     for session in (stuck, evicted):
         kubectl(
-            "patch", "pod", f"kimo-{session.id}", "--type=merge", "-p", '{"metadata": {"finalizers": null}}'
+            "patch", "pod", f"kimo-{session.id}-0", "--type=merge", "-p", '{"metadata": {"finalizers": null}}'
         )
     endings = {evicted: ("stopped", "host_maintenance"), stuck: ("failed", "host_failure")}
     settle_all(runtime, endings | {wrong: ("failed", "guest_panic")})
