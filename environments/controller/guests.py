@@ -145,7 +145,8 @@ def _prepare_command(pod: Pod, standalone: bool) -> list[str]:
 def _run_claimed(pod: Pod, command: list[str]) -> ExecResult:
     """Run the guest's command, and release the claim on its start. With no result, back off and raise."""
     inside = {"host": pod.guest_address, "port": bundle.PORT.number} if pod.guest_address else address_in(pod)
-    options = {"whole_pod": not pod.shares_pids, "trusts_workspace": not pod.allows_debugging}
+    trusts_workspace = pod.allows_exec or not pod.allows_debugging
+    options = {"whole_pod": not pod.shares_pids, "trusts_workspace": trusts_workspace}
     line, began = json.dumps({**inside, "token": bundle.derive_token(pod.ref), **options}), time.monotonic()
     try:
         outcome = current.workloads().execute(pod, command, line)

@@ -1,5 +1,6 @@
 """End-to-end tests of sessions whose files outlast their pods."""
 
+import shlex
 import signal
 from contextlib import suppress
 
@@ -44,13 +45,13 @@ def test_a_named_sandbox_is_woken_by_a_run_a_file_call_a_request_and_the_cli(sta
 
 @only_kubernetes
 def test_where_the_kernel_kills_the_whole_container_the_workspace_survives(stack, stand_in):
-    session = stack.session({"tier": 4})
-    session.output("echo mine >work")
-    assert (session.run(MEMORY_HOG)["reason"], session.ending()) == ("oom", ("failed", "oom"))
+    command = f"until [ -e work ]; do sleep 0.1; done; {shlex.join(MEMORY_HOG)}"
+    session = stack.session({"tier": 4, "command": command})
+    run = session.run("echo mine >work; sleep 99")
+    assert (run["reason"], session.ending()) == ("oom", ("failed", "oom"))
     assert wait_for_saved_files(session) == {"work": b"mine\n"}
 
 
-@only_local
 @needs_containers
 def test_out_of_memory_ends_the_process_and_not_the_sandbox(stack):
     session = stack.session({"tier": 4})

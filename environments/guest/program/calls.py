@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from typing import Any
 
-from . import files, folders, procfs, tunnels, watches
+from . import files, folders, procfs, sizes, tunnels, watches
 from .capture import send_workspace
 from .channel import Channel
 from .clock import clock
@@ -29,6 +29,7 @@ class GuestCalls:
     delete_file = staticmethod(files.delete_file)
     inspect = staticmethod(folders.inspect)
     walk = staticmethod(folders.walk)
+    measure = staticmethod(sizes.measure)
     move = staticmethod(folders.move)
     make_folder = staticmethod(folders.make_folder)
     watch = staticmethod(watches.start_watch)
