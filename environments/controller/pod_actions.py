@@ -85,7 +85,10 @@ def undeploy(ref: PodRef, pods: Sequence[Pod]) -> bool:
 
 def delete_orphans(kind: str, owner_id: str) -> None:
     """Remove the pods of an owner that has no row, and then their policies."""
-    if undeploy(PodRef(Owner(kind, owner_id, "")), current.workloads().list(owner_id)):
+    pods = current.workloads().list(owner_id)
+    if any(pod.ref.role == MAIN and not pod.ref.owner.project for pod in pods):  # A spare has nobody's work.
+        current.volumes().delete_workspace(owner_id)
+    if undeploy(PodRef(Owner(kind, owner_id, "")), pods):
         release_helpers(owner_id)
 
 

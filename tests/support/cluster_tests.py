@@ -14,7 +14,7 @@ def assume(*, enforces_policies=True, user_namespaces=False, user_namespace_prob
     """Store these results, with no run due. None stands for a test that has had no result yet."""
     now = timezone.now()
     for name, passed in {"policies": enforces_policies, "users": user_namespaces, "claim": True}.items():
-        problem = user_namespace_problem if name == "users" and passed is False else ""
+        problem = (user_namespace_problem if name == "users" else "It has failed") if passed is False else ""
         result = {"passed": passed, "problem": problem, "concluded_at": None if passed is None else now}
         result |= {"has_ever_passed": True} if passed else {}
         ClusterTest.objects.update_or_create(name=name, defaults=result | {"due_at": now + timedelta(days=1)})

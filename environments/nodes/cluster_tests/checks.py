@@ -9,11 +9,18 @@ from django.db.models import Q, QuerySet
 from django.utils.timesince import timesince
 
 from environments.nodes.cluster_tests import reconciler
-from environments.runtime import current
+from environments.nodes.cluster_tests.pods import KIND
 from kimo.core.models import ClusterTest
 from kimo.core.observability import heartbeats
 from kimo.core.observability.checks import Check, failed, passed, warned
-from projects.models import Organization, operator_organization_id
+from projects.access import Scope
+from projects.models import (
+    FIX_NETWORK_POLICIES,
+    IsolationRequired,
+    Organization,
+    operator_organization_id,
+    sole_organization_id,
+)
 
 Name = ClusterTest.Name
 # A result this new is not tested again, so that polling /readyz?verbose starts few pods.
@@ -44,48 +51,52 @@ def check_cluster_tests() -> Iterator[Check]:
     deadline = time.monotonic() + WAIT_S
     while heartbeats.is_beating(heartbeats.TICK) and pending_tests().exists() and time.monotonic() < deadline:
         time.sleep(POLL_S)
-    pending = set(pending_tests().values_list("name", flat=True))
-    for test in ClusterTest.objects.order_by("name"):
-        yield _describe(test, is_pending=test.name in pending)
+    yield from map(_describe, ClusterTest.objects.order_by("name"))
 
 
-def _describe(test: ClusterTest, *, is_pending: bool) -> Check:
+def describe_halted_tenants(scope: Scope) -> str:
+    """Return the console's warning for those whom a lack of isolation affects, and for staff, or else ""."""
+    if not (sole := sole_organization_id()):
+        return ""
+    is_affected = _has_other_tenants() if scope.staff else set(scope.organization_ids) - {sole}
+    return IsolationRequired().message if is_affected else ""
+
+
+def _describe(test: ClusterTest) -> Check:
     """Return the test's last result as a check. A pass is a warning while something holds up a newer run."""
-    name, obstacle = test.name, f" The latest test is held up: {test.obstacle}." if test.obstacle else ""
-    see_pods = (
-        f"See `kubectl -n {settings.KUBERNETES['namespace']} describe pods -l kimo.dev/kind=cluster-test`."
-    )
-    if test.concluded_at is None or test.passed is None:
-        waits = " Other organizations' workloads wait for it." if _holds_tenants_back(test) else ""
-        return warned(
-            name,
-            f"Its test has had no result yet.{waits}{obstacle}",
-            see_pods if obstacle else "Ask again soon.",
-        )
-    age = (
-        f" That was {timesince(test.concluded_at)} ago, and a new test has been asked for."
-        if is_pending
-        else ""
-    )
-    detail = f"{test.problem or PASSES[Name(name)]}.{age}{obstacle}"
-    if test.passed:
-        return warned(name, detail, see_pods) if obstacle else passed(name, detail)
-    if name == Name.CLAIM:
-        return failed(name, f"A pod cannot write to the workspaces' claim. {detail}", FIX_CLAIM)
-    if name == Name.USERS:
-        return warned(
-            name, f"Images that need root run only if the operator allows them. {detail}", FIX_USERS
-        )
-    isolation = current.cluster_features().isolation
-    if isolation.is_optional:
-        return warned(
-            name, f"{detail} KIMO_ISOLATION=optional lets every organization run.", f"{isolation.fix}."
-        )
+    namespace = settings.KUBERNETES["namespace"]
+    see_pods = f"See `kubectl -n {namespace} describe pods -l kimo.dev/kind={KIND}`."
+    obstacle = f" The latest test is held up: {test.obstacle}." if test.obstacle else ""
+    if test.passed is None:
+        detail = f"Its test has had no result yet.{_describe_waiting_work(test)}{obstacle}"
+        return warned(test.name, detail, see_pods if obstacle else "Ask again in a minute.")
+    detail = f"{test.problem or PASSES[Name(test.name)]}."
+    if test.is_running and test.concluded_at:
+        detail += f" That was {timesince(test.concluded_at)} ago, and a new test is under way."
+    if not test.passed:
+        return _describe_failure(test, detail + obstacle)
+    return warned(test.name, detail + obstacle, see_pods) if obstacle else passed(test.name, detail)
+
+
+def _describe_failure(test: ClusterTest, detail: str) -> Check:
+    """Return a failed check if the test's result stops work, and otherwise a warning."""
+    if test.name == Name.CLAIM:
+        return failed(test.name, f"A pod cannot write to the workspaces' claim. {detail}", FIX_CLAIM)
+    if test.name == Name.USERS:
+        return warned(test.name, f"Images run as root only where the operator allows it. {detail}", FIX_USERS)
+    if settings.ISOLATION_IS_OPTIONAL:
+        detail += " KIMO_ISOLATION=optional lets every organization run."
+        return warned(test.name, detail, f"{FIX_NETWORK_POLICIES}.")
     detail += " Only the operator's own organization can run workloads."
-    fix = f"{isolation.fix}. Or, if all tenants trust each other, set KIMO_ISOLATION=optional."
-    has_tenants = Organization.objects.filter(deleted_at=None).exclude(pk=operator_organization_id()).exists()
-    return (failed if has_tenants else warned)(name, detail, fix)
+    fix = f"{FIX_NETWORK_POLICIES}. Or, if all tenants trust each other, set KIMO_ISOLATION=optional."
+    return (failed if _has_other_tenants() else warned)(test.name, detail, fix)
 
 
-def _holds_tenants_back(test: ClusterTest) -> bool:
-    return test.name == Name.POLICIES and not settings.ISOLATION_IS_OPTIONAL
+def _describe_waiting_work(test: ClusterTest) -> str:
+    if test.name == Name.POLICIES and not settings.ISOLATION_IS_OPTIONAL:
+        return " Other organizations' workloads wait for it."
+    return " New pods wait for it." if test.name == Name.USERS else ""
+
+
+def _has_other_tenants() -> bool:
+    return Organization.objects.filter(deleted_at=None).exclude(pk=operator_organization_id()).exists()

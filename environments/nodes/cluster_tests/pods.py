@@ -5,7 +5,7 @@ from pathlib import Path
 from django.conf import settings
 from msgspec.structs import replace
 
-from environments.runtime import storage
+from environments.runtime import current, storage
 from environments.runtime.spec import Limits, Owner, PodPort, PodRef, PodSpec
 from kimo.core.networks import host_and_port
 
@@ -45,17 +45,13 @@ def client(run_id: str, server_ip: str, grace_s: int) -> PodSpec:
 def writer(run_id: str) -> PodSpec:
     """Return the pod that writes a file, to the shared claim if there is one, and prints its uid_map."""
     pod = _pod(run_id, "writer", settings.HELPER_IMAGE, ("sh", "-c", WRITE, "sh", run_id))
-    return replace(pod, mounts=(storage.STORE,)) if has_shared_claim() else replace(pod, scratch={})
+    return replace(pod, mounts=(storage.STORE,)) if current.has_shared_volume() else replace(pod, scratch={})
 
 
 def root_writer(run_id: str) -> PodSpec:
     """Return the same pod as root, with users of its own. It also gives its file to another user."""
     pod = writer(run_id)
     return replace(pod, ref=replace(pod.ref, role="root"), own_users=True, user=0)
-
-
-def has_shared_claim() -> bool:
-    return bool(settings.KUBERNETES["workspace_claim"])
 
 
 def _pod(run_id: str, role: str, image: str, command: tuple[object, ...]) -> PodSpec:

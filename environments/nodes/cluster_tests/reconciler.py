@@ -13,7 +13,6 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from environments.controller import pod_actions
-from environments.nodes.cluster_tests.pods import has_shared_claim
 from environments.nodes.cluster_tests.steps import STEPS, Outcome, Waiting
 from environments.runtime import current
 from environments.runtime.workloads import NeedsOperator
@@ -28,7 +27,7 @@ log = logging.getLogger(__name__)
 def schedule(*, unless_newer_than: timedelta = timedelta()) -> None:
     """Have each test that applies to this installation run, unless it has just had a result."""
     names = set(STEPS) if settings.RUNTIME == "kubernetes" else set()
-    names -= set() if has_shared_claim() else {ClusterTest.Name.CLAIM}
+    names -= set() if current.has_shared_volume() else {ClusterTest.Name.CLAIM}
     ClusterTest.objects.exclude(name__in=names).delete()
     ClusterTest.objects.bulk_create([ClusterTest(name=name) for name in names], ignore_conflicts=True)
     now = timezone.now()
