@@ -70,6 +70,8 @@ class Pod(Struct, frozen=True, kw_only=True):
     loses_workspace: bool = False
     """Whether the workspace is on the node's disk, and is removed with the pod."""
     allows_debugging: bool = False
+    allows_exec: bool = False
+    """Whether a pod that allows debugging is made for running commands. Only Kubernetes has such pods."""
     debug_containers: tuple[DebugContainerStatus, ...] = ()
     """The debug containers that have been added to the pod, oldest first."""
     grace_s: int = 0

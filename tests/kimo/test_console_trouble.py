@@ -77,6 +77,14 @@ def test_a_closed_node_and_a_silent_meter_show_with_the_way_back(superuser, orga
     assert [each.action.label for each in superuser.get(detail_url(node)).context["buttons"]] == ["Readmit"]
 
 
+def test_a_meter_that_cannot_list_pods_shows_its_cause_before_it_counts_as_silent(superuser, organization):
+    node = Node(name="only", cpu=1, memory_mib=1).save_new(reason="Found", actor="test")
+    Node.objects.update(state="ready", meter_problem="The kubelet answered <b>403</b>")
+
+    assert "is not being charged. The kubelet answered" in problems(superuser)
+    assert "answered &lt;b&gt;403" in superuser.get(detail_url(node)).text
+
+
 def test_a_workload_on_a_draining_node_says_when_its_pod_ends(api, staff, runtime, organization):
     instance, member = api.instance(), logged_in_client(organization)
     runtime.settle(instance, "Running")

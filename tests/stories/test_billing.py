@@ -40,6 +40,14 @@ def seconds_between(start, end):
     return (datetime.fromisoformat(end) - datetime.fromisoformat(start)).total_seconds()
 
 
+def find_commands(stack, *command):
+    """Wait for the node to run that command, and return its processes."""
+    node = stack.node_process()
+    return eventually(
+        lambda: [each for each in node.children(recursive=True) if each.cmdline() == [*command]]
+    )
+
+
 def test_a_session_that_runs_pauses_and_resumes_is_charged_what_its_trace_says(
     stack, stand_ins, tenant, tmp_path
 ):
@@ -98,10 +106,7 @@ def test_a_session_that_dies_while_its_node_is_frozen_is_not_overcharged(stack, 
     with meter_on_node(stack, tmp_path) as log:
         session = tenant.session({"command": ["sleep", "987"]})
         session.becomes("running"), eventually(session.usage)
-        node = stack.node_process()
-        main = eventually(
-            lambda: [each for each in node.children(recursive=True) if each.cmdline() == ["sleep", "987"]]
-        )
+        node, main = stack.node_process(), find_commands(stack, "sleep", "987")
         node.suspend()
         try:
             for process in main:
@@ -117,15 +122,17 @@ def test_a_session_that_dies_while_its_node_is_frozen_is_not_overcharged(stack, 
 
 @only_kubernetes
 def test_no_charge_lies_past_the_recorded_end_of_a_container(stack, stand_ins, tenant):
-    session = tenant.session({"command": ["sh", "-c", "until [ -e stop ]; do sleep 0.1; done"]})
+    session = tenant.session({"command": ["sleep", "986"]})
     session.becomes("running"), eventually(session.usage)
 
     def read_end():
         (pod,) = stack.namespace.get("pods", f"-lkimo.dev/owner={session.id}")
         return pod["status"]["containerStatuses"][0]["state"].get("terminated", {}).get("finishedAt")
 
-    session.output("(sleep 2; touch stop) >/dev/null 2>&1 &")
-    with stack.frozen("worker"):  # The session stays `running`, so only the meter can end the charge.
+    # The session stays `running`, so only the meter can end the charge.
+    with stack.frozen("worker", "beat", "watcher"):
+        for process in find_commands(stack, "sleep", "986"):
+            process.kill()
         finished_at = eventually(read_end)
         log = stack.home.path / "meter" / "node-1.log"
         eventually(lambda: session.id.encode() not in log.read_bytes())

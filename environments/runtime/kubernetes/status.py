@@ -52,6 +52,7 @@ def read_pod(manifest: Manifest) -> Pod:
         freeze_problem=explain_freeze_problem(manifest) if is_frozen else "",
         loses_workspace=any(volume["name"] == containers.SCRATCH for volume in spec.get("volumes", [])),
         allows_debugging=any(volume["name"] == containers.DEBUG for volume in spec.get("volumes", [])),
+        allows_exec=manifests.ALLOWS_EXEC in annotations,
         debug_containers=tuple(
             _read_debug_status(each, status) for each in spec.get("ephemeralContainers", [])
         ),

@@ -105,7 +105,12 @@ def meter(tmp_path, monkeypatch):
 
 
 def test_no_report_lies_past_the_recorded_end(meter):
-    @settings(max_examples=60, deadline=None, suppress_health_check=list(HealthCheck), database=None)
+    @settings(
+        max_examples=int(os.environ.get("KIMO_TEST_EXAMPLES", 60)),
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        database=None,
+    )
     @given(st.data())
     def check(data):
         def draw_time(low, high):
@@ -126,6 +131,14 @@ def test_no_report_lies_past_the_recorded_end(meter):
             assert STARTED_AT <= since < until <= min(story.recorded_end, story.deleted_at)
 
     check()
+
+
+def test_no_report_lies_past_the_recorded_end_however_old_the_cache_is_then(meter):
+    for tenths in range(200, 232):
+        ended_at = tenths / 10  # The node's date is about to begin a new second then.
+        story = Story(ended_at, status_lag_s=8, date_ahead_s=1_900_000_000.99 - ended_at)
+
+        assert meter(story)[-1][1] <= story.recorded_end
 
 
 @pytest.mark.parametrize("date_ahead_s", [1_900_000_000.3, 86_400.9])
