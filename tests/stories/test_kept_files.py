@@ -10,7 +10,7 @@ import pytest
 from kimo.core.db.ids import random_label
 from tests.support.api import APP, expect
 from tests.support.cli import Cli
-from tests.support.needs import needs_containers, only_kubernetes, only_local
+from tests.support.needs import needs_containers, only_kubernetes
 from tests.support.waiting import eventually, run_concurrently
 from tests.support.workspace_files import final_snapshot_files, final_snapshot_of
 

@@ -1,4 +1,4 @@
-"""A container's memory limit. No cgroup is made: the node measures, and shows plain files in a cgroup's place."""
+"""A container's memory limit. The node measures, and shows plain files in place of a real cgroup's."""
 
 import asyncio
 import signal
@@ -9,7 +9,7 @@ import psutil
 from environments.runtime.local.process_trees import send_signal
 
 POLL_S = 0.5
-# A real cgroup's files show its memory rising. These are written late, so the kill comes this many polls later.
+# A real cgroup's files show its memory rising. These are written late, so the kill waits this many polls.
 POLLS_BEFORE_GROUP_KILL = 6
 
 
