@@ -8,6 +8,7 @@ import pytest
 from tests.faults.backends import KubernetesBackend, LocalBackend
 from tests.faults.run import FULL, SHORT, FaultRun
 from tests.support.balancer import Balancer
+from tests.support.cluster_tests import wait_for_results
 from tests.support.fleet import KIMO, Fleet, ProcessSpec
 
 SEED = int(os.environ.get("KIMO_TEST_SEED", 1))
@@ -49,6 +50,7 @@ def kubernetes_backend(stand_in, tmp_path):
             "KIMO_EVICT_AFTER_S": "1",
         }
         start(fleet, settings, "meter")
+        wait_for_results(fleet)  # The next run is an hour away, so its pods are never taken for a leak.
         yield KubernetesBackend(fleet)
     namespace.delete()
 

@@ -13,7 +13,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from environments.controller import pod_actions
-from environments.nodes.cluster_tests.steps import STEPS, Outcome, Waiting
+from environments.nodes.cluster_tests.steps import STEPS, Conclusion, Waiting
 from environments.runtime import current
 from environments.runtime.workloads import NeedsOperator
 from kimo.core.models import ClusterTest, new_run_id
@@ -44,7 +44,7 @@ def reconcile(run_id: str, actor: str) -> None:
     row = ClusterTest.objects.filter(run_id=run_id)
     if test := row.first():
         step = _take_step(test)
-        if isinstance(step, Outcome):
+        if isinstance(step, Conclusion):
             _end_run(test, row, step)
         elif row.update(
             is_running=True, due_at=timezone.now() + REQUEUE_AFTER, obstacle=step.obstacle or test.obstacle
@@ -54,26 +54,26 @@ def reconcile(run_id: str, actor: str) -> None:
     pod_actions.release_helpers(run_id)
 
 
-def _take_step(test: ClusterTest) -> Outcome | Waiting:
+def _take_step(test: ClusterTest) -> Conclusion | Waiting:
     try:
         return STEPS[test.name](test, current.workloads().list(test.run_id))
     except NeedsOperator as error:
         return Waiting(error.message.rstrip("."))
 
 
-def _end_run(test: ClusterTest, row: QuerySet[ClusterTest], outcome: Outcome) -> None:
-    """Record the outcome and schedule the next run, unless another reconcile has ended this one."""
+def _end_run(test: ClusterTest, row: QuerySet[ClusterTest], conclusion: Conclusion) -> None:
+    """Record the conclusion and schedule the next run, unless another reconcile has ended this one."""
     now = timezone.now()
-    if outcome.passed is None:
-        result = {"obstacle": outcome.problem, "due_at": now + RETRY_AFTER}
+    if conclusion.passed is None:
+        result = {"obstacle": conclusion.problem, "due_at": now + RETRY_AFTER}
         if test.name == ClusterTest.Name.USERS and test.passed is None:
             # Every pod waits for this answer, even one that would free a full claim. "No" is always safe.
-            result |= {"passed": False, "problem": outcome.problem, "obstacle": "", "concluded_at": now}
+            result |= {"passed": False, "problem": conclusion.problem, "obstacle": "", "concluded_at": now}
     else:
-        result = {**outcome._asdict(), "obstacle": "", "concluded_at": now, "due_at": now + REPEAT_AFTER}
-        result["has_ever_passed"] = test.has_ever_passed or outcome.passed
-    if row.update(run_id=new_run_id(), is_running=False, **result) and outcome.problem not in (
+        result = {**conclusion._asdict(), "obstacle": "", "concluded_at": now, "due_at": now + REPEAT_AFTER}
+        result["has_ever_passed"] = test.has_ever_passed or conclusion.passed
+    if row.update(run_id=new_run_id(), is_running=False, **result) and conclusion.problem not in (
         "",
         test.problem,
     ):
-        log.warning("The cluster test `%s` has not passed. %s.", test.name, outcome.problem)
+        log.warning("The cluster test `%s` has not passed. %s.", test.name, conclusion.problem)

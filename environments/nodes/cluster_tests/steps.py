@@ -1,5 +1,6 @@
 """What each cluster test does. A step creates the pods that are missing, and reads those that have ended."""
 
+import signal
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import NamedTuple
@@ -19,10 +20,11 @@ from kimo.core.models import ClusterTest
 # does not halt every tenant.
 POLICY_GRACE_S, POLICY_GRACE_AFTER_PASS_S = 20, 120
 COMMAND_TIMEOUT = timedelta(minutes=4)
+KILLED_CODES = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 MAX_OUTPUT_LINES = 20
 
 
-class Outcome(NamedTuple):
+class Conclusion(NamedTuple):
     """The end of a run. `passed` is None if it had no clear result."""
 
     passed: bool | None
@@ -34,41 +36,41 @@ class Waiting(NamedTuple):
     """What holds the run up, or "" if its pods are getting on."""
 
 
-def try_policies(test: ClusterTest, pods: Sequence[Pod]) -> Outcome | Waiting:
+def try_policies(test: ClusterTest, pods: Sequence[Pod]) -> Conclusion | Waiting:
     """Have one pod connect to another against their policies. Kimo's own traffic would prove nothing."""
     server = helper_pods.run(specs.server(test.run_id), pods)
     if server.failed or server.succeeded:
-        return Outcome(None, f"The pod that listens has ended. {server.message}")
+        return Conclusion(None, f"The pod that listens has ended. {server.message}")
     if not (server.pod and server.pod.is_running):
         return _wait_for(server)
     grace_s = POLICY_GRACE_AFTER_PASS_S if test.passed else POLICY_GRACE_S
     client = helper_pods.run(specs.client(test.run_id, server.pod.ip, grace_s), pods)
     if client.failed:
-        return Outcome(None, client.message)
+        return Conclusion(None, client.message)
     verdict = _read_output(client).strip()
     if verdict == ENFORCED:
-        return Outcome(True)
+        return Conclusion(True)
     if verdict.startswith(NOT_ENFORCED):
         rules = " and ".join(sorted(verdict.removeprefix(NOT_ENFORCED).split()))
-        return Outcome(
+        return Conclusion(
             False, f"One pod has reached another against the {rules} rules of their NetworkPolicies"
         )
     return _wait_for(client)
 
 
-def try_claim(test: ClusterTest, pods: Sequence[Pod]) -> Outcome | Waiting:
+def try_claim(test: ClusterTest, pods: Sequence[Pod]) -> Conclusion | Waiting:
     """Have a pod write to the shared claim, as a workload's does."""
     writer = helper_pods.run(specs.writer(test.run_id), pods)
     if writer.failed:
         return _failure(writer, writer.message)
-    return Outcome(True) if writer.succeeded else _wait_for(writer, if_late=False)
+    return Conclusion(True) if writer.succeeded else _wait_for(writer, if_late=False)
 
 
-def try_users(test: ClusterTest, pods: Sequence[Pod]) -> Outcome | Waiting:
+def try_users(test: ClusterTest, pods: Sequence[Pod]) -> Conclusion | Waiting:
     """Have root write in a pod with its own users. An ordinary pod goes first, to rule out other causes."""
     control = helper_pods.run(specs.writer(test.run_id), pods)
     if control.failed:
-        return Outcome(None, f"Even an ordinary pod fails. {control.message}")
+        return Conclusion(None, f"Even an ordinary pod fails. {control.message}")
     if (ordinary_map := _read_uid_map(control)) is None:
         return _wait_for(control)
     root = helper_pods.run(specs.root_writer(test.run_id), pods)
@@ -77,8 +79,8 @@ def try_users(test: ClusterTest, pods: Sequence[Pod]) -> Outcome | Waiting:
     if (own_map := _read_uid_map(root)) is None:
         return _wait_for(root, if_late=None if test.passed else False)
     if settings.KUBERNETES["runtime_class"] or is_own_namespace(own_map, ordinary_map):
-        return Outcome(True)
-    return Outcome(False, "The cluster ignores `hostUsers: false`, so root in a pod is root on its node")
+        return Conclusion(True)
+    return Conclusion(False, "The cluster ignores `hostUsers: false`, so root in a pod is root on its node")
 
 
 def is_own_namespace(uid_map: list[str], ordinary_map: list[str]) -> bool:
@@ -100,30 +102,30 @@ def _read_output(helper: HelperResult) -> str:
     return current.workloads().logs(helper.pod, MAX_OUTPUT_LINES) if helper.pod and helper.succeeded else ""
 
 
-def _wait_for(helper: HelperResult, *, if_late: bool | None = None) -> Outcome | Waiting:
+def _wait_for(helper: HelperResult, *, if_late: bool | None = None) -> Conclusion | Waiting:
     """Wait for a helper, or once it is overdue, end the run with the result `if_late`."""
     pod = helper.pod
     reason = "The output of its pod cannot be read" if helper.succeeded else helper.reason
     if pod and timezone.now() - pod.created_at > pod_actions.start_timeout() + COMMAND_TIMEOUT:
         is_telling = not (helper.succeeded or _is_unrelated(helper))
-        return Outcome(if_late if is_telling else None, f"Its pod did not finish in time. {reason}")
+        return Conclusion(if_late if is_telling else None, f"Its pod did not finish in time. {reason}")
     is_routine = reason == helper_pods.BEING_MADE or (pod and not pod.has_problem)
     return Waiting("" if is_routine or helper.succeeded else reason)
 
 
 def _is_unrelated(helper: HelperResult) -> bool:
-    """Return whether the helper lacks its image or room on a node, which says nothing of what it tests."""
+    """Return whether the helper was killed, or lacks its image or a node. That says nothing of its test."""
     if (pod := helper.pod) is None:
         return False
     lacks_room = pod.reason == "Unschedulable" and "volume" not in pod.message.lower()
-    return lacks_room or pod.reason in PULL_ERROR_REASONS
+    return lacks_room or pod.reason in PULL_ERROR_REASONS or pod.exit_code in KILLED_CODES
 
 
-def _failure(helper: HelperResult, problem: str) -> Outcome:
-    return Outcome(None if _is_unrelated(helper) else False, problem)
+def _failure(helper: HelperResult, problem: str) -> Conclusion:
+    return Conclusion(None if _is_unrelated(helper) else False, problem)
 
 
-STEPS: dict[str, Callable[[ClusterTest, Sequence[Pod]], Outcome | Waiting]] = {
+STEPS: dict[str, Callable[[ClusterTest, Sequence[Pod]], Conclusion | Waiting]] = {
     ClusterTest.Name.POLICIES: try_policies,
     ClusterTest.Name.USERS: try_users,
     ClusterTest.Name.CLAIM: try_claim,

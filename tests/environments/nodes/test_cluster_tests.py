@@ -170,6 +170,19 @@ def test_a_claim_that_cannot_be_written_says_nothing_of_user_namespaces(untested
 
 
 @on_kubernetes
+def test_a_pod_that_is_killed_or_overdue(untested, monkeypatch, settings):
+    assume()
+    monkeypatch.setattr(pods, "WRITE", "kill -9 $$")
+    killed = run("claim", untested)
+    assert (killed.passed, "code 137" in killed.obstacle) == (True, True)
+    monkeypatch.setattr(pods, "WRITE", "sleep 600")  # As on a mount that hangs.
+    monkeypatch.setattr(steps, "COMMAND_TIMEOUT", timedelta())
+    settings.START_DEADLINE_S = 0
+    overdue = run("claim", untested)
+    assert (overdue.passed, "did not finish in time" in overdue.problem) == (False, True)
+
+
+@on_kubernetes
 def test_with_no_shared_claim_none_is_mounted(untested, settings):
     settings.KUBERNETES = settings.KUBERNETES | {"workspace_claim": ""}
     current.workloads.cache_clear()
