@@ -19,7 +19,7 @@ secret: kimo
 # Settings that are not secret, such as KIMO_RUNTIME_CLASS: gvisor. See docs/reference/settings.md.
 settings: {}
 logFormat: json
-# CIDRs of the Ingress controller and the load balancers in front of it. Required with an Ingress.
+# CIDRs of the Ingress controller and the load balancers in front of it. Required with an Ingress or a route.
 trustedProxies: []
 # The cluster's pod, service and node ranges, to which no template can allow egress.
 clusterNetworks: []
@@ -52,6 +52,14 @@ ingress:
   # Secrets with the certificates for the host of publicUrl, and for *.<domain>.
   tlsSecret: ""
   workloadsTlsSecret: ""
+
+# A route of the Gateway API. Set ingress.enabled to false with it.
+httpRoute:
+  # The Gateways whose listeners cover both hosts, as in [{name: public, namespace: gateways}]. Empty means no route.
+  parentRefs: []
+  annotations: {}
+  # The limit on a whole request, where 0s means none. Set "" for an implementation that does not support this field.
+  timeout: 0s
 
 service:
   type: ClusterIP
@@ -104,14 +112,18 @@ networkPolicy:
   # Web trusts the X-Forwarded-For header that they send.
   webFrom: []
 
+# Further objects of the release, such as a load balancer's configuration. They may contain Helm templates.
+extraObjects: []
+
 # If false, create the three namespaces below yourself, with their Pod Security labels.
 createNamespaces: true
 
 workloads:
   # Empty means <this namespace>-workloads.
   namespace: ""
-  # `restricted` refuses root, even inside a user namespace or a sandboxed runtime.
-  podSecurity: baseline
+  # The namespace's Pod Security level. Empty means `baseline` for pods in a user namespace or with a RuntimeClass,
+  # and `restricted` for the rest. Set `baseline` if KIMO_ALLOWED_USERS has root, or with KIMO_ALLOWED_CAPABILITIES.
+  podSecurity: ""
   # The claim that holds the workspaces of environments and sessions.
   workspaces:
     # If false, there are no environments, and a session's workspace is on its node's disk.

@@ -32,9 +32,9 @@ def write_logins(runner: ToolRunner) -> None:
         host = registry_of(template.definition.image)
         is_hub = host.removeprefix("index.") == "docker.io"
         logins[DOCKER_HUB if is_hub else host] = login
-    if settings.REGISTRY and settings.REGISTRY.login:
+    if settings.REGISTRY and (account := settings.REGISTRY.current_login()):
         # Kimo's login applies to this template's repository only, whatever image a tenant names.
-        logins[registries.repository_of(template)] = RegistryLogin(*settings.REGISTRY.login)
+        logins[registries.repository_of(template)] = RegistryLogin(*account)
     (runner.folder / "config.json").write_text(docker_config(logins))
 
 

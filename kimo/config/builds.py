@@ -1,5 +1,6 @@
 """The variables for building, scanning and signing images."""
 
+import logging
 import platform
 import re
 from pathlib import Path
@@ -7,10 +8,12 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from environments.runtime.spec import BUILTIN_IMAGE
-from kimo.config import BadSetting, parse_setting, parse_size, path, runtime, text, words
+from kimo.config import BadSetting, parse_setting, parse_size, registry_auth, runtime, text, words
 from kimo.core.networks import PUBLIC_REGISTRIES
 
 REGISTRY_PREFIX = r"(localhost|[a-z0-9-]+(\.[a-z0-9-]+)+|[a-z0-9-]+(?=:))(:\d+)?(/[a-z0-9][a-z0-9._-]*)*"
+
+log = logging.getLogger(__name__)
 
 
 class Registry(NamedTuple):
@@ -18,6 +21,16 @@ class Registry(NamedTuple):
     """The host, with any port and path, that its images' names begin with."""
     plain_http: bool
     login: tuple[str, str] | None = None
+    auth_file: Path | None = None
+    """A file that has the login instead, and that the operator renews before the password expires."""
+
+    def current_login(self) -> tuple[str, str] | None:
+        """Return the user and the password, or None if there are none or the file has lost them."""
+        try:
+            return registry_auth.read_login(self.auth_file, self.prefix) if self.auth_file else self.login
+        except ValueError as error:
+            log.error("KIMO_REGISTRY_AUTH_FILE is not valid. %s", error)
+            return None
 
 
 class Images(NamedTuple):
@@ -40,9 +53,18 @@ def images(runtime: str) -> Images:
 def registry() -> Registry | None:
     """Return the registry that built images are pushed to, or None if KIMO_REGISTRY is unset."""
     expected = "a host and a path, as in user:password@registry.example.com/kimo"
-    return parse_setting(
+    found = parse_setting(
         "KIMO_REGISTRY", "", lambda value: _parse_registry(value) if value else None, expected
     )
+    if not (file := _renewable_path("KIMO_REGISTRY_AUTH_FILE")):
+        return found
+    if not found or found.login:
+        raise BadSetting("KIMO_REGISTRY_AUTH_FILE needs KIMO_REGISTRY, with no user or password in it.")
+    try:
+        registry_auth.read_login(file, found.prefix)
+    except ValueError as error:
+        raise BadSetting(f"KIMO_REGISTRY_AUTH_FILE is not valid. {error}") from None
+    return found._replace(auth_file=file)
 
 
 def source_registries() -> tuple[Registry, ...]:
@@ -75,22 +97,23 @@ def architecture() -> str:
 
 
 def pod_size() -> tuple[float, int, int]:
-    return parse_setting(
-        "KIMO_BUILD_SIZE", "1:2048:20480", parse_size, "cpu:memory MiB:disk MiB, as in 1:2048:20480"
-    )
+    """Return a builder's CPUs, MiB of memory and MiB of disk."""
+    # A scheduler reserves the disk, and a node with EKS's default of 20 GiB offers about 17.
+    default = "1:2048:20480" if runtime() == "local" else "1:2048:12288"
+    return parse_setting("KIMO_BUILD_SIZE", default, parse_size, f"cpu:memory MiB:disk MiB, as in {default}")
 
 
 def signing_key() -> str:
     """Return the signing key's absolute path, or its URI in a key service, or "" if there is none."""
     key = text("KIMO_SIGNING_KEY")
-    return key if "://" in key else str(path("KIMO_SIGNING_KEY") or "")
+    return key if "://" in key else str(_renewable_path("KIMO_SIGNING_KEY") or "")
 
 
 def trusted_keys() -> Path | None:
     """Return the file of public keys that signatures are verified with, or None if there is none."""
     if text("KIMO_SIGNING_KEY") and not text("KIMO_TRUSTED_KEYS"):
         raise BadSetting("KIMO_SIGNING_KEY needs KIMO_TRUSTED_KEYS: a file with its public key.")
-    if (file := path("KIMO_TRUSTED_KEYS")) and not file.is_file():
+    if (file := _renewable_path("KIMO_TRUSTED_KEYS")) and not file.is_file():
         raise BadSetting("KIMO_TRUSTED_KEYS is not valid. It must be a file of public keys, like cosign.pub.")
     return file
 
@@ -102,6 +125,14 @@ def required_steps() -> frozenset[str]:
     if not steps <= {"scan", "sign"}:
         raise BadSetting("KIMO_REQUIRED_STEPS is not valid. It must be scan, sign, or both with a comma.")
     return steps
+
+
+def _renewable_path(name: str) -> Path | None:
+    """Return the variable as an absolute path that still has its links, or None if it is unset.
+
+    The kubelet renews a mounted Secret by pointing the links at new files, and deletes the old ones.
+    """
+    return Path(text(name)).expanduser().absolute() if text(name) else None
 
 
 def _parse_registry(value: str) -> Registry:

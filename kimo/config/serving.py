@@ -1,4 +1,4 @@
-"""The settings for running under an orchestrator: probes, and how a process stops."""
+"""The settings for running under an orchestrator: probes, idle connections, and how a process stops."""
 
 import math
 from typing import NamedTuple
@@ -29,6 +29,11 @@ def shutdown_timeouts() -> ShutdownTimeouts:
     return ShutdownTimeouts(
         seconds("KIMO_STOP_DELAY_S", delay_s, 0), seconds("KIMO_STOP_GRACE_S", grace_s, 2)
     )
+
+
+def keepalive_s() -> float:
+    """Return how long the gateway keeps a client's idle connection open."""
+    return config.seconds("KIMO_KEEPALIVE_S", "75")
 
 
 def probe_address() -> tuple[str, int] | None:

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import ExitStack
 
 import httpx
@@ -13,11 +15,14 @@ import pytest
 from django.conf import settings
 
 from kimo.core.child_processes import die_with_parent
+from kimo.stack import programs
 from tests.support.api import LOOPBACK_OPTIONS, Api
+from tests.support.build_services import TOOLS
 from tests.support.image import Image
 from tests.support.needs import need
 from tests.support.waiting import ROOT, eventually, free_port
 
+CONTAINERFILE = ROOT / "deploy/Containerfile"
 PROBES = {"gateway": "/.kimo/healthz", "web": "/healthz", "courier": "/healthz"}
 PAGES = ("admin/login/", "static/kimo/live.js", "static/unfold/css/styles.css", "api/v1/docs")
 # This maps each folder of the checkout to its path in the installed wheel.
@@ -79,6 +84,21 @@ def test_kimo_runs_from_its_image_as_its_user_on_a_read_only_root(transactional_
         for process in processes:
             process.terminate()
         assert [process.wait(60) for process in processes] == [0] * len(processes)
+
+
+@pytest.mark.slow
+def test_the_image_installs_each_tool_in_its_tested_version(tmp_path):
+    """This runs that step outside a container, with its folders moved and with this machine's downloads."""
+    step = re.search(r'^RUN (if \[ -n "\$TOOLS" \].+?\bfi)$', CONTAINERFILE.read_text(), re.M | re.S)[1]
+    programs.fetch(*TOOLS)
+    (tmp_path / "conda").symlink_to(programs.cache_folder())
+    (links := tmp_path / "kimo/bin").mkdir(parents=True)
+    script = re.sub(r"/(opt|tmp)/", f"{tmp_path}/", step).replace("python3", sys.executable)
+    subprocess.run(["sh", "-ec", script], env=os.environ | {"TOOLS": " ".join(TOOLS)}, check=True)
+    for tool, _, version in (spec.partition("=") for spec in TOOLS):
+        option = "version" if tool == "cosign" else "--version"
+        banner = subprocess.run([links / tool, option], capture_output=True, text=True, check=True)
+        assert f"{version}." in banner.stdout + banner.stderr
 
 
 def files_in(folder):

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -72,7 +74,7 @@ class SmallRelease:
 
     @contextmanager
     def server(self, name):
-        """Run the command of the StatefulSet's pod, which Pod Security has therefore admitted."""
+        """Run the command of the server's pod, which Pod Security has admitted, and yield its environment."""
         (pod,) = eventually(lambda: self.get("pods", f"-lapp.kubernetes.io/name={name}"))
         (container,) = pod["spec"]["containers"]
         environ = self.environ(container)
@@ -80,9 +82,15 @@ class SmallRelease:
             try:
                 if probe := container["readinessProbe"].get("exec"):
                     eventually(lambda: not subprocess.call(probe["command"], env=environ), 90)
-                yield
+                yield environ
             finally:
                 process.send_signal(signal.SIGINT)
+
+
+def documented_database_commands():
+    """Return the manual's commands that dump and restore the database in its pod."""
+    page = (ROOT / "docs/getting-started/install-on-kubernetes.md").read_text()
+    return map(shlex.split, re.findall(r"kimo-postgres-0 -- (.+) [<>]kimo\.dump", page))
 
 
 @pytest.fixture
@@ -131,8 +139,11 @@ def test_the_pods_set_up_the_bundled_database_together_and_a_reinstall_opens_it(
     small.helm("install")
     assert small.environ(small.setup_container("web")) == settings
     (small.folder / "data/postgres").chmod(0o2770)  # As the kubelet does for fsGroup.
-    with small.server("postgres"), psycopg.connect(settings["KIMO_DATABASE_URL"]) as database:
-        assert database.execute("SELECT username FROM auth_user").fetchall() == [("admin",)]
+    with small.server("postgres") as in_pod:
+        dump, restore = documented_database_commands()
+        subprocess.run(restore, input=subprocess.check_output(dump, env=in_pod), env=in_pod, check=True)
+        with psycopg.connect(settings["KIMO_DATABASE_URL"]) as database:
+            assert database.execute("SELECT username FROM auth_user").fetchall() == [("admin",)]
 
     small.cluster.kubectl("delete", "secret", "kimo-generated", f"-n{small.name}")
     with pytest.raises(RuntimeError, match="whose Secret kimo-generated is gone"):

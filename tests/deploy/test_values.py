@@ -6,8 +6,10 @@ import tomllib
 
 import pytest
 import yaml
+from kubernetes.utils import parse_quantity
 
 from environments.runtime.kubernetes import diagnostics
+from kimo import config
 from kimo.core.db.ids import random_label
 from tests.cluster.cluster import helm
 from tests.support.waiting import ROOT
@@ -20,14 +22,19 @@ REQUIRED_VALUES = {
 }
 
 
-def render_chart(**values):
+def render_chart(*profiles, **values):
     """Render the chart, and return its objects by kind, namespace and name."""
-    objects = filter(
-        None, yaml.load_all(helm("template", REQUIRED_VALUES | values, "-nkimo"), yaml.CSafeLoader)
-    )
+    files = [f"--values={ROOT}/deploy/chart/values-{profile}.yaml" for profile in profiles]
+    rendered = helm("template", REQUIRED_VALUES | values, "-nkimo", *files)
+    objects = filter(None, yaml.load_all(rendered, yaml.CSafeLoader))
     return {
         (each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): each for each in objects
     }
+
+
+def settings_of(objects):
+    (gateway,) = objects["Deployment", "kimo", "kimo-gateway"]["spec"]["template"]["spec"]["containers"]
+    return {variable["name"]: variable.get("value") for variable in gateway["env"]}
 
 
 @pytest.mark.parametrize(
@@ -103,6 +110,57 @@ def test_services_and_probes_name_the_ports_that_the_processes_are_told_to_open(
     only_gateway = [{"podSelector": {"matchLabels": gateway["selector"]}}]
     port = int(environs["kimo-web"]["KIMO_WEB_ADDRESS"].partition(":")[2])
     assert policy["ingress"] == [{"from": only_gateway, "ports": [{"port": port}]}]
+
+
+def pod_templates(objects):
+    """Yield the namespace, the object and the pod template of each object that makes pods."""
+    for (kind, namespace, _), each in objects.items():
+        if kind in ("Deployment", "DaemonSet", "StatefulSet", "Job"):
+            yield namespace, each, each["spec"]["template"]
+
+
+def selects(selector, labels):
+    return selector.get("matchLabels", {}).items() <= labels.items() and all(
+        (labels.get(each["key"]) in each["values"]) == (each["operator"] == "In")
+        for each in selector.get("matchExpressions", ())
+    )
+
+
+@pytest.mark.parametrize("profiles", [(), ("small",)])
+def test_a_policy_selects_each_pod_by_the_time_it_starts(profiles):
+    """In its strict mode, Amazon's VPC CNI cuts off a pod that no policy selects."""
+
+    def hook_weight(each):
+        return float(each["metadata"].get("annotations", {}).get("helm.sh/hook-weight", "inf"))
+
+    objects = render_chart(*profiles, restored=True)
+    components = set()
+    for namespace, owner, pod in pod_templates(objects):
+        policies = [
+            policy
+            for (kind, where, _), policy in objects.items()
+            if (kind, where) == ("NetworkPolicy", namespace)
+            and selects(policy["spec"]["podSelector"], pod["metadata"]["labels"])
+            and (owner["kind"] != "Job" or hook_weight(policy) < hook_weight(owner))
+        ]
+        assert policies, owner["metadata"]["name"]
+        components.add(owner["metadata"]["name"].removeprefix("kimo-"))
+    assert components >= {"setup", "restored", "gateway", "meter"}
+
+
+def test_the_small_profile_leaves_room_for_its_largest_tier_on_two_cores():
+    objects = render_chart("small")
+    containers = [pod["spec"]["containers"][0] for _, _, pod in pod_templates(objects)]
+    assert {each["spec"].get("replicas", 1) for _, each, _ in pod_templates(objects)} == {1}
+    cpu = sum(parse_quantity(each["resources"]["requests"]["cpu"]) for each in containers)
+    largest_cpu, _, _ = config.parse_size(settings_of(objects)["KIMO_TIERS"].split(",")[-1])
+    assert (len(containers), float(cpu) + largest_cpu <= 1.5) == (10, True)
+
+
+def test_without_workspaces_there_is_no_claim():
+    objects = render_chart(workloads={"workspaces": {"enabled": False}})
+    assert [key for key in objects if key[0] == "PersistentVolumeClaim"] == []
+    assert settings_of(objects)["KIMO_WORKSPACE_CLAIM"] == "none"
 
 
 def test_django_deploy_checks_pass_with_the_charts_settings(tmp_path):

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,8 +17,10 @@ from kimo.config import builds
 from kimo.stack import programs
 from tests.support.needs import need
 from tests.support.registry import LOGIN, Registry, busybox_layer
+from tests.support.waiting import ROOT
 
-TOOLS = ("cosign=3", "osv-scanner=2", "skopeo", "syft=1")
+# The tests run the versions that Kimo's image has.
+TOOLS = re.search(r'ARG TOOLS="(.+)"', (ROOT / "deploy/Containerfile").read_text())[1].split()
 FROM_BUSYBOX = "FROM scratch\nCOPY bin /bin"
 CRITICAL = "CVSS:3.1/AV:N/AC:L/PR:N/UI:N/S:U/C:H/I:H/A:H"
 LOW = "CVSS:3.1/AV:L/AC:H/PR:H/UI:R/S:U/C:L/I:N/A:N"

@@ -212,9 +212,11 @@ def container_environ(cluster, namespace, container):
 
 
 def remove_release(cluster, namespace):
-    """Delete the namespaces and the cluster's roles of the release in this namespace, without waiting."""
+    """Delete the namespaces and cluster-wide objects of the release in this namespace, without waiting."""
     now = ("--wait=false", "--ignore-not-found")
     namespaces = (namespace + ending for ending in ("", "-workloads", "-builds", "-meter"))
     cluster.kubectl("delete", "namespace", *namespaces, *now)
     roles = (f"{namespace}-kimo", f"{namespace}-kimo-meter")
     cluster.kubectl("delete", "clusterrole,clusterrolebinding", *roles, *now)
+    policy = "validatingadmissionpolicy,validatingadmissionpolicybinding"
+    cluster.kubectl("delete", policy, f"{namespace}-workloads-restricted", *now)

@@ -4,7 +4,7 @@ kind: Namespace
 metadata:
   name: {{ include "kimo.workloadsNamespace" . | quote }}
   labels:
-    pod-security.kubernetes.io/enforce: {{ .Values.workloads.podSecurity }}
+    pod-security.kubernetes.io/enforce: {{ .Values.workloads.podSecurity | default "baseline" }}
   annotations:
     # The namespace survives an uninstall, because it holds users' workspaces and volumes.
     helm.sh/resource-policy: keep

@@ -34,7 +34,7 @@
 {{- fail (printf "Workloads need a registered domain of their own: from under %s, they could set cookies for %s. If unrelated people register names under %s, add it to publicSuffixes." $domain $host $registered) }}
 {{- end }}
 
-{{- if and .Values.ingress.enabled (not .Values.trustedProxies) }}
+{{- if and (or .Values.ingress.enabled .Values.httpRoute.parentRefs) (not .Values.trustedProxies) }}
 {{- fail "Set trustedProxies to the CIDRs of the Ingress controller. Otherwise all visitors count as one, and share its limits." }}
 {{- end }}
 

@@ -1,1 +1,1 @@
-"""Django's PostgreSQL backend, made to recover at once from a restart of the server."""
+"""Django's PostgreSQL backend, made to recover at once from a restart, and to work through PgBouncer."""

@@ -19,6 +19,14 @@ class DatabaseWrapper(base.DatabaseWrapper):
             return super().get_new_connection(conn_params)
         return connection
 
+    def chunked_cursor(self) -> Any:
+        """Return the cursor for `QuerySet.iterator()`, which is server-side only within a transaction.
+
+        Outside one, PgBouncer in transaction mode would send each fetch to any server connection. Django does
+        not document this method, so tests/kimo/test_pgbouncer.py pins it.
+        """
+        return super().chunked_cursor() if self.in_atomic_block else self.cursor()
+
 
 def _was_closed_by_server(connection: Any) -> bool:
     """Return whether the idle connection is readable, which means that the server has closed it."""

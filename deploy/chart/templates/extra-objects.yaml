@@ -1,0 +1,6 @@
+{{- if not .Values.accessOnly }}
+{{- range .Values.extraObjects }}
+---
+{{ tpl (toYaml .) $ }}
+{{- end }}
+{{- end }}
