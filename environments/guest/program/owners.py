@@ -19,8 +19,11 @@ def become_workspace_owner() -> None:
         return
     libc = ctypes.CDLL(None, use_errno=True)
     libc.prctl(PR_SET_KEEPCAPS, ctypes.c_ulong(1))
-    os.setgid(status.st_gid)
-    os.setuid(status.st_uid)
+    try:
+        os.setgid(status.st_gid)
+        os.setuid(status.st_uid)
+    except PermissionError:  # Without user namespaces, the helper of a root session may only read and remove.
+        return
     header = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0)
     effective_and_permitted = (ctypes.c_uint32 * 6)(FILE_CAPABILITIES, FILE_CAPABILITIES)
     if libc.capset(header, effective_and_permitted):

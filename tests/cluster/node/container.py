@@ -10,11 +10,11 @@ import signal
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 
-import psutil
 from kubernetes.utils import parse_quantity
 
 from environments.runtime.local.process_trees import send_signal
 from tests.cluster.node import images, pretend_root
+from tests.cluster.node.cgroup import MemoryCgroup
 from tests.cluster.node.images import CannotStart
 from tests.cluster.node.log import Log
 from tests.cluster.node.sandbox import reader_of
@@ -34,11 +34,8 @@ class Container:
     def __init__(self, pod, name, group):
         self.pod, self.name, self.group, self.process = pod, name, group, None
         self.log, self.previous_log = Log(), None
-        self.scratch, self.oom_control, self.oom_kills = (
-            pod.folder / f"tmp-{name}",
-            pod.folder / f"oom-{name}",
-            0,
-        )
+        self.scratch = pod.folder / f"tmp-{name}"
+        self.cgroup = MemoryCgroup(pod.folder / f"cgroup-{name}", kills_group=pod.node.oom_kills != "process")
         self.resources = self.spec.get("resources", {})
         self.status = {
             "name": name,
@@ -175,9 +172,7 @@ class Container:
         shared = self.pod.spec.get("shareProcessNamespace")
         words += ["--bind", "/proc", "/proc"] if shared else ["--unshare-pid", "--proc", "/proc"]
         words += ["--dev", "/dev", "--dir", "/sys", "--bind", str(self.scratch), "/tmp", *image.mounts]
-        if self.pod.node.oom_kills == "process":
-            self._count_oom_kills()
-            words += ["--ro-bind", str(self.oom_control), "/sys/fs/cgroup/memory/memory.oom_control"]
+        words += self.cgroup.mount_options(self.limit("memory"))
         for mount in self.spec.get("volumeMounts", []):
             source = await self._volume(mount["name"]) / mount.get("subPath", "")
             if self.pod.removed.is_set():
@@ -260,23 +255,12 @@ class Container:
         self.process.terminate()
 
     async def _watch_memory(self):
-        while limit := self.limit("memory"):
-            await asyncio.sleep(0.5)
-            sizes = {}
-            for process in self.pod.sandbox.members(self.scratch):
-                with suppress(psutil.Error):
-                    sizes[process] = process.memory_info().rss
-            if sum(sizes.values()) > limit:
-                self.out_of_memory, self.oom_kills = True, self.oom_kills + 1
-                if self.pod.node.oom_kills == "process":
-                    self._count_oom_kills()
-                    send_signal(signal.SIGKILL, [max(sizes, key=sizes.get)])
-                else:
-                    self.kill()
+        def on_kill():
+            self.out_of_memory = True
 
-    def _count_oom_kills(self):
-        """Write the number of OOM kills to a plain file, in the format of cgroup v1."""
-        self.oom_control.write_text(f"oom_kill_disable 0\nunder_oom 0\noom_kill {self.oom_kills}\n")
+        await self.cgroup.enforce(
+            self.limit("memory"), lambda: self.pod.sandbox.members(self.scratch), on_kill
+        )
 
     async def _probe(self, probe):
         await asyncio.sleep(probe.get("initialDelaySeconds", 0))

@@ -4,6 +4,7 @@ import pytest
 
 from environments.catalog.models import Template
 from tests.support.api import expect, status_and_code
+from tests.support.cluster_tests import assume
 from tests.support.needs import needs_containers
 from tests.support.waiting import run_concurrently
 
@@ -136,5 +137,6 @@ def test_a_registry_password_is_write_only_and_rotates_in_place(api):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_definition_names_its_cause(api, settings, definition, cause):
-    settings.RUNTIME = "kubernetes"  # Only on Kubernetes must the operator allow each user.
+    settings.RUNTIME = "kubernetes"
+    assume(user_namespaces=False)  # Only then must the operator allow each user.
     assert cause in expect(api.post("templates", json={"name": "a", **definition}), 400)["error"]["message"]

@@ -17,7 +17,7 @@ from environments.kinds.sandboxes.pods import session_spec
 from environments.kinds.workspaces.models import Environment
 from environments.kinds.workspaces.reconciler import reconcile
 from environments.runtime import current, egress
-from environments.runtime.kubernetes import client, manifests
+from environments.runtime.kubernetes import client, events, manifests
 from environments.runtime.kubernetes.manifests import ClusterConfig
 from environments.runtime.kubernetes.status import read_pod
 from environments.runtime.kubernetes.workloads import KubernetesWorkloads
@@ -360,8 +360,9 @@ def test_the_pods_view_is_one_list_call(api, runtime, proxy):
 
 
 @on_kubernetes
-def test_kimo_uses_every_verb_of_its_role(api, runtime, proxy):
+def test_kimo_uses_every_verb_of_its_role(api, runtime, proxy, monkeypatch):
     """Every test runs under this Role, so the other tests show that Kimo needs no further verb."""
+    monkeypatch.setattr(events, "STALLED_AFTER", timedelta())
     environment = runtime.settle(api.environment(), "active")
     api.read(f"{environment.path}/logs")
     with closing(current.workloads().watch()) as notices:
@@ -381,6 +382,7 @@ def test_kimo_uses_every_verb_of_its_role(api, runtime, proxy):
     verbs = {"POST": ["create"], "PATCH": ["create", "patch"], "PUT": ["update"]}
     verbs |= {"DELETE": ["delete"], "WATCH": ["watch"]}
     used = {("pods/exec", "create")}  # Newer API servers ask for this too, though a WebSocket is a GET.
+    used |= {("serviceaccounts/token", "create")}  # The meter uses this, in a process of its own.
     for method, path in (call for call in proxy.calls if f"/{runtime.namespace.name}/" in call[1]):
         resource, *rest = path.partition(f"/{runtime.namespace.name}/")[2].split("/")
         used |= {

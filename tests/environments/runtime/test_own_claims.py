@@ -43,7 +43,7 @@ def test_a_sessions_files_outlive_its_pod_and_its_claim_goes_with_them(api, runt
     ]
     assert mounted == [{"claimName": claim["metadata"]["name"]}]
     assert claim["spec"]["accessModes"] == ["ReadWriteOnce"]
-    assert claim["spec"]["resources"]["requests"] == {"storage": "2304Mi"}
+    assert claim["spec"]["resources"]["requests"] == {"storage": "288Mi"}  # The tier has 256.
     assert (list_folders().sessions, current.volumes().list()) == ({session.id}, set())
 
     runtime.lose_pod(session)
@@ -62,7 +62,7 @@ def test_a_session_past_its_disk_is_ended_though_its_claim_would_take_more(api, 
     session = runtime.session(api)
     runtime.output(session, "head -c 70000000 /dev/zero >large")
     measure_all(timezone.now(), "test")
-    assert runtime.settle(session, "failed")["state_reason"] == "policy_violation"
+    assert runtime.settle(session, "stopped")["state_reason"] == "policy_violation"
 
 
 def test_a_spare_is_claimed_with_its_claim_and_a_dropped_one_leaves_none(api, runtime):

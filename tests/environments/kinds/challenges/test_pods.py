@@ -282,7 +282,8 @@ def test_an_instance_has_a_deployment_a_service_and_a_policy_and_exposes_only_tc
 )
 def test_an_instance_that_can_never_start_fails_immediately(api, runtime, settings, definition, cause):
     settings.ALLOWED_USERS = (0,)
-    instance = runtime.settle(api.instance(definition), "Failed")
+    with runtime.restricted():
+        instance = runtime.settle(api.instance(definition), "Failed")
     assert cause in instance["reason"]
     eventually(lambda: not runtime.leftovers(instance.id))
 
