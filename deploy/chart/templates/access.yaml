@@ -29,7 +29,7 @@ rules:
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [pods/exec], verbs: [create, get]}
   - {apiGroups: [""], resources: [pods/ephemeralcontainers, pods/resize], verbs: [patch]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create, delete, get, list]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create, delete, list]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [""], resources: [secrets], verbs: [create, patch]}
   - {apiGroups: [""], resources: [services], verbs: [create, delete, patch]}

@@ -23,7 +23,7 @@ WORKLOAD_PERMISSIONS = BUILD_PERMISSIONS | {
     "pods": "create delete list patch watch",
     "pods/resize": "patch",
     "pods/ephemeralcontainers": "patch",
-    "persistentvolumeclaims": "create delete get list",
+    "persistentvolumeclaims": "create delete list",
     "services": "create delete patch",
     "deployments.apps": "create delete get update",
 }
