@@ -25,7 +25,6 @@ LAG_S = MAX_CACHE_AGE_S + ROUNDING_S
 class TrackedCommand:
     """What is known of a command that the kubelet lists as started. Times are the meter's."""
 
-    first_listed_at: float
     chargeable_until: float = -math.inf
     """The last poll at which its pod was not being deleted. The grace period is not charged."""
     ran_until: float = -math.inf
@@ -58,7 +57,7 @@ class KubeletPoller:
         listing = self._list_commands()
         self._follow_date(listing.date, before, self._clock())
         for command in listing.started:
-            self._tracked.setdefault(command, TrackedCommand(first_listed_at=before))
+            self._tracked.setdefault(command, TrackedCommand())
         for command, tracked in self._tracked.items():
             self._update(command, tracked, listing, before)
         ran_until = {
@@ -81,8 +80,7 @@ class KubeletPoller:
             tracked.ran_until = polled_at - LAG_S
         elif finished_at := listing.finished_at.get(command.process):
             # If the date was set while the command may have ended, its end could be by either setting.
-            earliest_end = max(tracked.ran_until, tracked.first_listed_at - LAG_S)
-            if self._date_offset and self._date_steady_since <= earliest_end:
+            if self._date_offset and self._date_steady_since <= tracked.ran_until:
                 tracked.ran_until = self._date_offset.earliest_node_time(finished_at)
         elif tracked.ran_until > -math.inf:
             tracked.has_vanished = True

@@ -5,6 +5,7 @@ from django.utils.html import format_html
 
 from environments.nodes import lifecycle
 from environments.nodes.api import DrainInput
+from environments.nodes.cluster_tests.checks import describe_halted_tenants
 from environments.nodes.models import Node
 from environments.runtime import current
 from environments.workloads.admin import warning_checks
@@ -66,6 +67,7 @@ def _describe_closed_node(workload: Workload, scope: Scope) -> str:
 
 
 outages.checks.append(_describe_lack_of_nodes)
+outages.checks.append(describe_halted_tenants)
 warning_checks.append(_describe_closed_node)
 
 

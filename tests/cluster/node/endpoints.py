@@ -16,7 +16,7 @@ STDIN, STDOUT, STDERR, STATUS, CLOSE = 0, 1, 2, 3, 255
 RUNTIME_CACHE_S = 3
 
 
-async def serve(node, _cluster=None):
+async def serve(node):
     """Start the kubelet's HTTPS server, and return its port.
 
     Logs and exec are open to all, since the test cluster's API server has no certificate to show a kubelet.

@@ -159,6 +159,10 @@ def test_a_deleted_pod_that_shows_its_end_only_briefly_is_reported_until_then(me
     assert meter(story)[-1][1] >= min(story.recorded_end, deleted_at) - 0.55
 
 
+def test_an_end_from_before_the_date_was_set_back_is_not_believed(meter):
+    assert meter(Story(11, status_lag_s=6, date_set_at=12, date_step_s=-3600)) == []
+
+
 def test_a_grace_period_is_not_reported_and_the_time_before_it_is(meter):
     assert 29.4 <= meter(Story(40, deleted_at=30))[-1][1] <= 30
 
