@@ -35,6 +35,7 @@ def database_metrics() -> Iterator[Metric]:
 
 def set_up(demo_organization: Organization | None) -> None:
     """Have the cluster tested again, since an upgrade or a restart may come with new settings."""
+    ClusterTest.objects.exclude(name__in=cluster_tests.applicable_names()).delete()
     cluster_tests.schedule()
 
 

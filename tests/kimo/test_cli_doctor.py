@@ -233,6 +233,14 @@ def test_the_cluster_tests_are_shown_and_asked_for_again(kimo, staff, settings, 
     assert "No space left on device" in failure(kimo, "claim")
 
 
+@on_local
+def test_a_doctor_with_other_settings_leaves_the_results_alone(kimo):
+    assume()
+    before = list(ClusterTest.objects.order_by("name").values())
+    kimo("doctor")
+    assert list(ClusterTest.objects.order_by("name").values()) == before
+
+
 @only_kubernetes
 def test_a_running_kimo_tests_its_cluster_and_hears_its_meter(stack):
     def statuses():

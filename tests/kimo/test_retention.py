@@ -52,7 +52,12 @@ EXEMPT_TABLES = {
             "socialaccount.SocialToken",
         ),
     ),
-    "It does not grow": ("core.Installation", "auth.Permission", "contenttypes.ContentType"),
+    "It does not grow": (
+        "core.Installation",
+        "core.ClusterTest",
+        "auth.Permission",
+        "contenttypes.ContentType",
+    ),
 }
 
 

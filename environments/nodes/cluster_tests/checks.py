@@ -47,6 +47,8 @@ def pending_tests() -> QuerySet[ClusterTest]:
 
 def check_cluster_tests() -> Iterator[Check]:
     """Ask the worker to run the tests again, wait a little for it, and yield a check for each."""
+    if settings.RUNTIME != "kubernetes":
+        return
     reconciler.schedule(unless_newer_than=FRESH_FOR)
     deadline = time.monotonic() + WAIT_S
     while heartbeats.is_beating(heartbeats.TICK) and pending_tests().exists() and time.monotonic() < deadline:

@@ -24,13 +24,17 @@ REPEAT_AFTER, RETRY_AFTER = timedelta(hours=1), timedelta(minutes=1)
 log = logging.getLogger(__name__)
 
 
+def applicable_names() -> set[str]:
+    """Return the names of the tests that this installation's settings call for."""
+    if settings.RUNTIME != "kubernetes":
+        return set()
+    return set(STEPS) - (set() if current.has_shared_volume() else {ClusterTest.Name.CLAIM})
+
+
 def schedule(*, unless_newer_than: timedelta = timedelta()) -> None:
     """Have each test that applies to this installation run, unless it has just had a result."""
-    names = set(STEPS) if settings.RUNTIME == "kubernetes" else set()
-    names -= set() if current.has_shared_volume() else {ClusterTest.Name.CLAIM}
-    ClusterTest.objects.exclude(name__in=names).delete()
-    ClusterTest.objects.bulk_create([ClusterTest(name=name) for name in names], ignore_conflicts=True)
-    now = timezone.now()
+    tests, now = [ClusterTest(name=name) for name in applicable_names()], timezone.now()
+    ClusterTest.objects.bulk_create(tests, ignore_conflicts=True)
     ClusterTest.objects.exclude(concluded_at__gt=now - unless_newer_than).update(is_running=True, due_at=now)
 
 
@@ -43,12 +47,10 @@ def reconcile(run_id: str, actor: str) -> None:
     """Take the run's next step, or remove its pods if it has ended."""
     row = ClusterTest.objects.filter(run_id=run_id)
     if test := row.first():
-        step = _take_step(test)
+        step, due_at = _take_step(test), timezone.now() + REQUEUE_AFTER
         if isinstance(step, Conclusion):
             _end_run(test, row, step)
-        elif row.update(
-            is_running=True, due_at=timezone.now() + REQUEUE_AFTER, obstacle=step.obstacle or test.obstacle
-        ):
+        elif row.update(is_running=True, due_at=due_at, obstacle=step.obstacle or test.obstacle):
             return
     pod_actions.delete_and_release(*current.workloads().list(run_id))
     pod_actions.release_helpers(run_id)
@@ -72,8 +74,6 @@ def _end_run(test: ClusterTest, row: QuerySet[ClusterTest], conclusion: Conclusi
     else:
         result = {**conclusion._asdict(), "obstacle": "", "concluded_at": now, "due_at": now + REPEAT_AFTER}
         result["has_ever_passed"] = test.has_ever_passed or conclusion.passed
-    if row.update(run_id=new_run_id(), is_running=False, **result) and conclusion.problem not in (
-        "",
-        test.problem,
-    ):
+    has_ended = row.update(run_id=new_run_id(), is_running=False, **result)
+    if has_ended and conclusion.problem not in ("", test.problem):
         log.warning("The cluster test `%s` has not passed. %s.", test.name, conclusion.problem)

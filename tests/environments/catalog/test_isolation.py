@@ -5,13 +5,12 @@ import pytest
 from django.db.models.functions import Now
 
 from environments.catalog.models import Template
-from environments.nodes.cluster_tests.checks import describe_halted_tenants
 from environments.pools.models import Spare
 from environments.runtime import current
-from projects.access import Grant, Role, Scope
 from projects.models import Organization
 from tests.support.api import expect, status_and_code
 from tests.support.cluster_tests import assume
+from tests.support.console import logged_in_client
 from tests.support.ctfd import Plugin, status_and_grpc_code
 from tests.support.needs import on_kubernetes
 from tests.support.runtimes import reconcile, reconcile_pools, row_of
@@ -70,12 +69,14 @@ def test_deleting_the_operators_organization_promotes_no_tenant(organization, te
 
 def test_the_console_warns_staff_and_halted_tenants(organization, tenant):
     other = Organization.objects.exclude(pk=organization.pk).get()
-    scopes = [Scope("", (Grant(each.pk, Role.OWNER),)) for each in (organization, other)] + [
-        Scope("", staff=True)
-    ]
-    assert [bool(describe_halted_tenants(scope)) for scope in scopes] == [False, False, False]
+    people = logged_in_client(organization), logged_in_client(other), logged_in_client(is_staff=True)
+
+    def are_warned():
+        return ["does not enforce NetworkPolicies" in each.get("/admin/").text for each in people]
+
+    assert are_warned() == [False, False, False]
     assume(enforces_policies=False)
-    assert [bool(describe_halted_tenants(scope)) for scope in scopes] == [False, True, True]
+    assert are_warned() == [False, True, True]
 
 
 def test_a_tenant_waits_for_the_first_result_and_the_operator_does_not(api, tenant, runtime):
