@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kimo import config
-from kimo.config import billing, broker, builds, name_servers, operating, people
+from kimo.config import billing, broker, builds, name_servers, operating, people, serving
 
 PACKAGE = Path(__file__).parent
 # A wheel carries these inside the package.
@@ -23,6 +23,7 @@ ALLOWED_USERS = config.allowed_users()
 ALLOWED_CAPABILITIES = config.allowed_capabilities()
 WEBHOOK_ALLOWED_NETWORKS = config.networks("KIMO_WEBHOOK_ALLOWED_NETWORKS")
 TRUSTED_PROXIES = config.networks("KIMO_TRUSTED_PROXIES")
+KEEPALIVE_S = serving.keepalive_s()
 METRICS_TOKEN = config.token("KIMO_METRICS_TOKEN")
 KEY_RATE = operating.rate("KIMO_KEY_RATE", "30000/min")
 FAILURE_RATE = operating.rate("KIMO_FAILURE_RATE", "600/min")
