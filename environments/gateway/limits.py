@@ -1,6 +1,7 @@
 """The gateway's limits and timeouts, and the errors that only the gateway answers with."""
 
-from kimo.config import serving
+from django.conf import settings
+
 from kimo.core.errors import KimoError, Unavailable
 
 MAX_HEAD_BYTES = 64 * 2**10
@@ -12,7 +13,7 @@ MAX_HELD = 4096
 ALWAYS_HELD_PER_WORKLOAD = 8
 
 HEAD_TIMEOUT_S = 15
-KEEPALIVE_TIMEOUT_S = serving.keepalive_s()
+KEEPALIVE_TIMEOUT_S = settings.KEEPALIVE_S
 BODY_TIMEOUT_S = 60
 RESPONSE_TIMEOUT_S = 3600
 HOLD_TIMEOUT_S = 120

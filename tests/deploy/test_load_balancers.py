@@ -25,6 +25,7 @@ def keepalive_s(objects):
     """Return the idle timeout that a gateway has when it starts with the chart's setting."""
     script = "from environments.gateway import limits; print(limits.KEEPALIVE_TIMEOUT_S)"
     environ = os.environ | {"KIMO_KEEPALIVE_S": settings_of(objects)["KIMO_KEEPALIVE_S"]}
+    environ |= {"DJANGO_SETTINGS_MODULE": "kimo.settings"}
     return float(subprocess.check_output([sys.executable, "-c", script], env=environ))
 
 
