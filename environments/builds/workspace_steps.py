@@ -105,9 +105,10 @@ def _read_passwd(template: Template, pod: Pod) -> Columns:
     if settings.RUNTIME == "local" or not main:
         return {}
     result = current.workloads().execute(pod, ["cat", "/etc/passwd"], "")
-    if not result.succeeded or "\0" in result.output or len(result.output) > MAX_PASSWD_CHARACTERS:
-        return {}
-    read = replace(main, passwd=result.output, account=_read_image_account(template, pod))
+    is_usable = result.succeeded and "\0" not in result.output and len(result.output) <= MAX_PASSWD_CHARACTERS
+    read = replace(
+        main, passwd=result.output if is_usable else "", account=_read_image_account(template, pod)
+    )
     return image_columns([read if each == main else each for each in template.image_list])
 
 

@@ -20,6 +20,7 @@ from tests.cluster.node.images import MANIFEST
 from tests.environments.snapshots.folders import stored_objects
 from tests.support.api import LOOPBACK_OPTIONS, expect, status_and_code
 from tests.support.build_services import FROM_BUSYBOX, fake_pip_install
+from tests.support.cluster_tests import assume
 from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import eventually, later
@@ -223,6 +224,16 @@ def test_the_user_gets_an_account_in_an_image_that_has_none_for_it(api, runtime,
     session = runtime.session(api, template=version["name"])
     script = 'whoami; id -u user; grep -c ":$HOME:/bin/sh$" /etc/passwd'
     assert runtime.output(session, script) == "user1000\n70\n1\n"
+
+
+@on_kubernetes
+def test_the_boot_step_spares_later_pods_the_search_for_their_user(api, runtime, busybox_definition, no_scan):
+    assume(user_namespaces=True)
+    version = runtime.template(api, **busybox_definition("USER 70:71"), command=["sleep", "600"])
+    environment = runtime.settle(api.environment(template=version["name"]), "active")
+    (pod,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={environment.id},kimo.dev/role=main")
+    (chown,) = pod["spec"]["initContainers"]
+    assert {"name": "OWNER", "value": "70:71"} in chown["env"]
 
 
 @on_local
