@@ -18,6 +18,8 @@ class NodeInfo(Struct, frozen=True):
     memory_mib: int
     disk_mib: int | None = None
     """The ephemeral storage that pods can request, or None if the runtime schedules without it."""
+    kernel: str = ""
+    """The release of its kernel, as `uname -r` prints it, if the runtime reports that."""
 
 
 class RuntimeNodes(Protocol):

@@ -169,6 +169,15 @@ class Namespace:
     def kubectl(self, *arguments, stdin=None):
         return self.cluster.kubectl(f"--namespace={self.name}", *arguments, stdin=stdin)
 
+    @contextmanager
+    def applied(self, manifest):
+        """Create the object for the duration of the block."""
+        self.kubectl("apply", "-f-", stdin=json.dumps(manifest))
+        try:
+            yield
+        finally:
+            self.kubectl("delete", "-f-", stdin=json.dumps(manifest))
+
     def enforce(self, level):
         label = f"pod-security.kubernetes.io/enforce={level}"
         self.cluster.kubectl("label", "namespace", self.name, label, "--overwrite")

@@ -3,6 +3,7 @@
 import time
 
 from tests.real_node.pods import pod_of, timestamp
+from tests.support.api import status_and_code
 from tests.support.cli import Cli
 from tests.support.waiting import eventually, throughout
 
@@ -44,6 +45,13 @@ def test_a_spend_cap_ends_a_session(stack):
 
 
 def test_the_doctor_hears_the_meter_writes_to_the_claim_and_finds_no_policy_enforced(stack):
-    report = Cli(stack.api.origin, stack.api.key).json("doctor", code=1)
+    report = Cli(stack.api.origin, stack.api.key).json("doctor")
     statuses = {check["name"]: check["status"] for check in report["checks"]}
-    assert [statuses[name] for name in ("meters", "workspaces")] == ["ok", "ok"], report
+    assert [statuses[name] for name in ("meters", "claim", "users", "objects")] == ["ok"] * 4, report
+    assert statuses["policies"] == "warning", report
+    stranger = stack.api.with_new_key(organization=stack.api.create("organizations", name="Second")["id"])
+    template = stranger.create("templates", name="theirs")["name"]
+    assert status_and_code(stranger.post("sessions", json={"template": template})) == (
+        403,
+        "isolation_required",
+    )

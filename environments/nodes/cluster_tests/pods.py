@@ -21,6 +21,7 @@ file=".kimo-$1"
 trap 'rm -f "$file"' EXIT
 echo kimo >"$file" && sync "$file" && [ "$(cat "$file")" = kimo ] || exit 1
 [ "$(id -u)" != 0 ] || chown 1234 "$file"
+uname -r
 [ ! -e /proc/self/uid_map ] || cat /proc/self/uid_map
 echo end
 """
@@ -43,7 +44,7 @@ def client(run_id: str, server_ip: str, grace_s: int) -> PodSpec:
 
 
 def writer(run_id: str) -> PodSpec:
-    """Return the pod that writes a file, to the shared claim if there is one, and prints its uid_map."""
+    """Return the pod that writes a file, to any shared claim, and prints its kernel and its uid_map."""
     pod = _pod(run_id, "writer", settings.HELPER_IMAGE, ("sh", "-c", WRITE, "sh", run_id))
     return replace(pod, mounts=(storage.STORE,)) if current.has_shared_volume() else replace(pod, scratch={})
 

@@ -36,6 +36,13 @@ class Waiting(NamedTuple):
     """What holds the run up, or "" if its pods are getting on."""
 
 
+class PodView(NamedTuple):
+    """What a pod sees of its surroundings: its kernel's release, and the words of its /proc/self/uid_map."""
+
+    kernel: str
+    uid_map: list[str]
+
+
 def try_policies(test: ClusterTest, pods: Sequence[Pod]) -> Conclusion | Waiting:
     """Have one pod connect to another against their policies. Kimo's own traffic would prove nothing."""
     server = helper_pods.run(specs.server(test.run_id), pods)
@@ -71,14 +78,16 @@ def try_users(test: ClusterTest, pods: Sequence[Pod]) -> Conclusion | Waiting:
     control = helper_pods.run(specs.writer(test.run_id), pods)
     if control.failed:
         return Conclusion(None, f"Even an ordinary pod fails. {control.message}")
-    if (ordinary_map := _read_uid_map(control)) is None:
+    if (ordinary := _read_view(control)) is None:
         return _wait_for(control)
     root = helper_pods.run(specs.root_writer(test.run_id), pods)
     if root.failed:
         return _failure(root, f"A pod that is root with users of its own fails. {root.message}")
-    if (own_map := _read_uid_map(root)) is None:
+    if (own := _read_view(root)) is None:
         return _wait_for(root, if_late=None if test.passed else False)
-    if settings.KUBERNETES["runtime_class"] or is_own_namespace(own_map, ordinary_map):
+    if settings.KUBERNETES["runtime_class"]:
+        return _judge_sandbox(own.kernel)
+    if is_own_namespace(own.uid_map, ordinary.uid_map):
         return Conclusion(True)
     return Conclusion(False, "The cluster ignores `hostUsers: false`, so root in a pod is root on its node")
 
@@ -91,10 +100,17 @@ def is_own_namespace(uid_map: list[str], ordinary_map: list[str]) -> bool:
     return len(uid_map) >= 3 and uid_map != ordinary_map and uid_map[:2] != ["0", "0"]
 
 
-def _read_uid_map(writer: HelperResult) -> list[str] | None:
-    """Return the words of the map that the pod has printed, or None until all of its output is there."""
+def _judge_sandbox(kernel: str) -> Conclusion:
+    """Pass if no node has the kernel that a pod of the RuntimeClass sees. gVisor and Kata bring their own."""
+    if any(node.kernel == kernel for node in current.nodes().list()):
+        return Conclusion(False, "KIMO_RUNTIME_CLASS is no sandbox: its pods run on their node's own kernel")
+    return Conclusion(True)
+
+
+def _read_view(writer: HelperResult) -> PodView | None:
+    """Return what the pod has printed, or None until all of its output is there."""
     words = _read_output(writer).split()
-    return words[:-1] if words[-1:] == ["end"] else None
+    return PodView(words[0], words[1:-1]) if words[-1:] == ["end"] else None
 
 
 def _read_output(helper: HelperResult) -> str:

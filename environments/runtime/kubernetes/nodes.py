@@ -66,6 +66,7 @@ def read_node(manifest: Manifest) -> NodeInfo:
     metadata, status = manifest["metadata"], manifest.get("status", {})
     ready: Manifest = next((each for each in status.get("conditions", []) if each["type"] == "Ready"), {})
     allocatable = status.get("allocatable", {})
+    disk = allocatable.get("ephemeral-storage")
     return NodeInfo(
         name=metadata["name"],
         uid=metadata["uid"],
@@ -73,9 +74,8 @@ def read_node(manifest: Manifest) -> NodeInfo:
         cordoned=manifest.get("spec", {}).get("unschedulable", False),
         cpu=_parse_quantity(allocatable.get("cpu", "0")),
         memory_mib=int(_parse_quantity(allocatable.get("memory", "0")) / 2**20),
-        disk_mib=int(_parse_quantity(disk) / 2**20)
-        if (disk := allocatable.get("ephemeral-storage"))
-        else None,
+        disk_mib=int(_parse_quantity(disk) / 2**20) if disk else None,
+        kernel=status.get("nodeInfo", {}).get("kernelVersion", ""),
     )
 
 

@@ -1,5 +1,6 @@
 import argparse
 import asyncio
+import platform
 import socket
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -65,6 +66,7 @@ class Node:
             status = {
                 "capacity": CAPACITY,
                 "allocatable": CAPACITY,
+                "nodeInfo": {"kernelVersion": platform.release()},
                 "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
                 "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
                 "conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": now()}],

@@ -34,7 +34,9 @@ async def serve(node):
 
     async def logs(request):
         container, query = container_of(request), request.query
-        log = container.previous_log if query.get("previous") == "true" else container.log
+        # During a back-off, a kubelet counts the run that has just ended as the previous one too.
+        is_older = query.get("previous") == "true" and "waiting" not in container.status["state"]
+        log = container.previous_log if is_older else container.log
         if log is None:
             raise web.HTTPBadRequest(text="previous terminated container not found")
         if query.get("follow") == "true":

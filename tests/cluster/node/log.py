@@ -16,7 +16,8 @@ class Log:
         self.followers, self.is_closed = set(), False
 
     def __bytes__(self):
-        return b"".join(line for _, line in self.lines) + self.unfinished
+        """Return the finished lines. containerd holds a line back until its newline or the container's end."""
+        return b"".join(line for _, line in self.lines)
 
     async def fill(self, reader):
         while chunk := await reader.read(2**16):

@@ -1,6 +1,5 @@
 """Kimo's tests of its cluster, run with real pods."""
 
-import json
 from contextlib import contextmanager
 from datetime import timedelta
 from types import SimpleNamespace
@@ -45,16 +44,11 @@ def run(name, runtime):
     return ClusterTest.objects.get(name=name)
 
 
-@contextmanager
 def opening(namespace, direction):
     """Allow all traffic in that direction, as a network plugin that lacks it does."""
     spec = {"podSelector": {}, "policyTypes": [direction.title()], direction: [{}]}
     policy = {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "open"}}
-    namespace.kubectl("apply", "-f-", stdin=json.dumps(policy | {"spec": spec}))
-    try:
-        yield
-    finally:
-        namespace.kubectl("delete", "networkpolicy", "open")
+    return namespace.applied(policy | {"spec": spec})
 
 
 @contextmanager
@@ -105,6 +99,20 @@ def test_a_node_without_policies_or_user_namespaces_is_found_out(untested, stand
     features = current.cluster_features()
     assert (features.enforces_policies, features.user_namespaces) == (False, False)
     assert features.had_user_namespaces
+
+
+@on_kubernetes
+def test_only_a_runtime_class_with_a_kernel_of_its_own_allows_root(untested, settings, monkeypatch):
+    name = untested.namespace.name
+    manifest = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}}
+    settings.KUBERNETES = settings.KUBERNETES | {"runtime_class": name}
+    current.workloads.cache_clear()
+    with untested.namespace.applied(manifest | {"handler": "nvidia"}):
+        assert "is no sandbox" in run("users", untested).problem
+        # A stand-in has no sandbox, so here the node's kernel is what differs.
+        nodes = [replace(node, kernel="another") for node in current.nodes().list()]
+        monkeypatch.setattr(current.nodes(), "list", lambda: nodes)
+        assert run("users", untested).passed
 
 
 @on_kubernetes

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from environments.controller.guests import BUNDLE_MISSING
 from environments.runtime import current
+from environments.runtime.passwd import DEFAULT_PASSWD
 from environments.runtime.pod import Phase
 from environments.runtime.spec import Limits, Owner, PodPort, PodRef, PodSpec, Probe
 from environments.runtime.storage import workspace
@@ -40,6 +41,7 @@ def spec(owner, *command, **fields):
         "image": django_settings.DEFAULT_IMAGE,
         "limits": Limits(CPU, 256, 64),
         "grace_s": 1,
+        "image_passwd": DEFAULT_PASSWD,
     }
     return PodSpec(command=command or ("sleep", "600"), **defaults | fields)
 
@@ -107,7 +109,11 @@ def test_a_late_delete_does_not_hit_the_next_pod(workloads, owner):
 
 def test_a_command_gets_sigterm_and_then_its_grace_period(workloads, owner):
     pod_spec = spec(
-        owner, "sh", "-c", "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done", grace_s=3 * SLOWNESS
+        owner,
+        "sh",
+        "-c",
+        "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done",
+        grace_s=3 * SLOWNESS,
     )
     workloads.create(pod_spec)
     pod = wait_for_pod(pod_spec.ref, lambda pod: "up" in workloads.logs(pod, 9))
@@ -149,16 +155,17 @@ def test_a_followed_log_ends_with_its_pod_and_resumes_at_any_cursor(workloads, o
 
 
 def test_a_followed_log_has_the_run_before_a_restart(workloads, owner):
-    workloads.create(pod_spec := spec(owner, "echo", "crashed"))
-    pod = wait_for_pod(pod_spec.ref, lambda pod: pod.reason == "CrashLoopBackOff")
-    assert [text for _, text in follow(pod, count=2)] == [b"crashed"] * 2
+    script = "if [ -e ran ]; then echo second; sleep 600; else touch ran; echo first; fi"
+    workloads.create(pod_spec := spec(owner, "sh", "-c", script, scratch={}))
+    pod = wait_for_pod(pod_spec.ref, lambda pod: pod.restarts and "second" in workloads.logs(pod, 9))
+    assert [text for _, text in follow(pod, count=2)] == [b"first", b"second"]
 
 
 @on_kubernetes
 def test_following_a_silent_log_times_out(workloads, owner, monkeypatch):
     monkeypatch.setattr("environments.runtime.kubernetes.client.LOG_SILENCE_S", 1)
     workloads.create(pod_spec := spec(owner, "sh", "-c", "echo up; printf half; sleep 100"))
-    pod = wait_for_pod(pod_spec.ref, lambda pod: "half" in workloads.logs(pod, 9))
+    pod = wait_for_pod(pod_spec.ref, lambda pod: "up" in workloads.logs(pod, 9))
     assert [text for _, text in follow(pod)] == [b"up"]
 
 

@@ -1,8 +1,5 @@
 """Tests that a paused session costs the paused price only while its CPU limit is known to hold."""
 
-import json
-from contextlib import contextmanager
-
 import pytest
 
 from billing import meters
@@ -62,15 +59,6 @@ def meter_of(session):
     return BillingInterval.objects.get(subject=session.id, ended_at=None).meter
 
 
-@contextmanager
-def applied(namespace, manifest):
-    namespace.kubectl("apply", "-f-", stdin=json.dumps(manifest))
-    try:
-        yield
-    finally:
-        namespace.kubectl("delete", "-f-", stdin=json.dumps(manifest))
-
-
 def test_the_price_falls_once_the_pod_is_frozen_and_a_freeze_that_is_undone_is_made_again(api, runtime):
     session = runtime.session(api)
 
@@ -92,7 +80,7 @@ def test_a_refused_resize_costs_the_running_price_until_it_is_allowed(api, runti
         "spec": {"limits": limits},
     }
 
-    with applied(runtime.namespace, minimum):
+    with runtime.namespace.applied(minimum):
         session.do("pause"), reconcile(session)
         assert (session["state"], meter_of(session)) == ("paused", RUNNING)
         assert "refused to lower its CPU limit, so it is charged at the running" in session["state_detail"]
@@ -112,7 +100,7 @@ def test_a_sandboxed_session_that_began_with_files_costs_the_running_price(api, 
     settings.KUBERNETES = settings.KUBERNETES | {"runtime_class": name}
     current.workloads.cache_clear()
 
-    with applied(runtime.namespace, sandbox):
+    with runtime.namespace.applied(sandbox):
         session = runtime.session(api, {"files": {"a.txt": "a"}})
         session.do("pause")
         runtime.reconcile_until(session, lambda: "init container" in session["state_detail"])
