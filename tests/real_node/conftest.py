@@ -7,6 +7,12 @@ from tests.support.stack import Stack
 TIERS = "0.5:512:2048, 1:2048:4096, 1:512:64"
 
 
+def pytest_runtest_logreport(report):
+    """Print a failure at once, since the run's summary may be half an hour away."""
+    if report.failed:
+        print(f"\n{report.longreprtext}", flush=True)
+
+
 @pytest.fixture(scope="session")
 def kubernetes_stack(cluster, tmp_path_factory):
     """Yield a `kimo up` on the real node, with default settings but for the tiers."""

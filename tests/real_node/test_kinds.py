@@ -95,7 +95,13 @@ def test_a_stalled_pod_quotes_the_kubelets_warning(stack):
     volume = stack.api.volume().becomes("available")
     (claim,) = stack.namespace.get("pvc", f"-lkimo.dev/owner={volume.id}")
     (disk,) = stack.namespace.get("pv", f"--field-selector=metadata.name={claim['spec']['volumeName']}")
-    options = json.dumps({"spec": {"mountOptions": ["no-such-option=1", "--bad"]}})
-    stack.namespace.kubectl("patch", "pv", disk["metadata"]["name"], f"--patch={options}")
+    # The same claim is bound anew, to a volume whose folder the node does not have.
+    stack.namespace.kubectl("delete", "pvc", claim["metadata"]["name"])
+    del disk["spec"]["claimRef"]
+    disk["metadata"], disk["spec"]["local"] = {"name": volume.id}, {"path": "/srv/missing"}
+    claim["metadata"] = {key: claim["metadata"][key] for key in ("name", "labels")}
+    claim["spec"]["volumeName"] = volume.id
+    stack.namespace.kubectl("create", "-f-", stdin=json.dumps(disk) + json.dumps(claim))
     session = stack.api.session(volume_id=volume.id)
     eventually(lambda: "FailedMount" in session["state_detail"])
+    assert "/srv/missing" in session["state_detail"]

@@ -35,7 +35,7 @@ def test_one_process_past_the_memory_limit_is_killed_and_the_session_goes_on(sta
     session.start("head -c 700m /dev/zero >large; cat large >/dev/null", timeout_ms=600_000).becomes(
         "succeeded"
     )
-    assert (session.output("pgrep -cx sleep"), session["state"]) == ("1\n", "running")
+    assert (session.output("pgrep -cxf 'sleep 1000'"), session["state"]) == ("1\n", "running")
 
 
 def test_a_session_that_the_kernel_kills_ends_with_oom_and_keeps_its_files(stack):

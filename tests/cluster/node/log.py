@@ -16,7 +16,7 @@ class Log:
         self.followers, self.is_closed = set(), False
 
     def __bytes__(self):
-        """Return the finished lines. containerd holds a line back until its newline or the container's end."""
+        """Return the finished lines, since containerd holds an unfinished one back."""
         return b"".join(line for _, line in self.lines)
 
     async def fill(self, reader):

@@ -108,13 +108,8 @@ def test_a_late_delete_does_not_hit_the_next_pod(workloads, owner):
 
 
 def test_a_command_gets_sigterm_and_then_its_grace_period(workloads, owner):
-    pod_spec = spec(
-        owner,
-        "sh",
-        "-c",
-        "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done",
-        grace_s=3 * SLOWNESS,
-    )
+    script = "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done"
+    pod_spec = spec(owner, "sh", "-c", script, grace_s=2 + SLOWNESS)
     workloads.create(pod_spec)
     pod = wait_for_pod(pod_spec.ref, lambda pod: "up" in workloads.logs(pod, 9))
     workloads.delete(pod)
