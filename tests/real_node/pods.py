@@ -1,5 +1,6 @@
 """Reads a workload's pod from outside Kimo, to compare with what Kimo says."""
 
+import json
 from datetime import datetime
 
 
@@ -15,10 +16,29 @@ def in_pod(stack, workload, script):
     return stack.namespace.kubectl("exec", name, "--container=main", "--", "sh", "-c", script)
 
 
-def read_cgroup(stack, workload, name):
-    """Return the words of a file in the cgroup of the workload's main container."""
-    return in_pod(stack, workload, f"cat /sys/fs/cgroup/{name}").split()
-
-
 def timestamp(text):
     return datetime.fromisoformat(text).timestamp()
+
+
+class NodeShell:
+    """A privileged pod that sees the node's processes and cgroups. Unlike an exec, it is not throttled."""
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+
+    def __enter__(self):
+        container = {"name": "shell", "image": "busybox:1.37", "command": ["sleep", "86400"]}
+        spec = {"hostPID": True, "containers": [container | {"securityContext": {"privileged": True}}]}
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "node-shell"}, "spec": spec}
+        self.cluster.kubectl("apply", "-f-", stdin=json.dumps(pod))
+        self.cluster.kubectl("wait", "pod/node-shell", "--for=condition=Ready", "--timeout=300s")
+        return self
+
+    def __exit__(self, *_):
+        self.cluster.kubectl("delete", "pod/node-shell", "--grace-period=1")
+
+    def in_cgroup(self, pod, script):
+        """Run a shell script in the cgroup folder of the pod's main container, and return its words."""
+        container_id = pod["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+        folder = f"/proc/1/root/sys/fs/cgroup/kubepods/pod{pod['metadata']['uid']}/{container_id}"
+        return self.cluster.kubectl("exec", "node-shell", "--", "sh", "-ec", f"cd {folder}; {script}").split()

@@ -57,7 +57,7 @@ def test_another_users_private_files_survive_sleep(stack):
     eventually(lambda: not environment.pods())
     eventually(lambda: stack.api.put(environment.file("note"), content="asleep").is_success)
     script = "stat -c '%u %a' data; cat data/table note"
-    assert environment.start(script).becomes("succeeded")["stdout"] == "999 700\nrows\nasleep"
+    assert environment.start(script).becomes("succeeded")["stdout"] == "999 2700\nrows\nasleep"
     environment.delete()
     eventually(lambda: not stack.leftovers(environment.id))
 

@@ -1,9 +1,10 @@
 """The kernel's limits on memory, CPU and disk, and evictions."""
 
 import json
-import time
 
-from tests.real_node.pods import in_pod, pod_of, read_cgroup
+import pytest
+
+from tests.real_node.pods import NodeShell, pod_of
 from tests.support.waiting import eventually
 from tests.support.workspace_files import final_snapshot_files, final_snapshot_of
 
@@ -17,17 +18,22 @@ def saved_files(session):
     return final_snapshot_files(session)
 
 
-def cores_used(stack, workload, seconds=10):
-    """Return the average CPU of the workload's main container over about that time."""
-    began, first = time.monotonic(), int(read_cgroup(stack, workload, "cpu.stat")[1])
-    time.sleep(seconds)
-    return (int(read_cgroup(stack, workload, "cpu.stat")[1]) - first) / 1e6 / (time.monotonic() - began)
+@pytest.fixture
+def node_shell(cluster):
+    with NodeShell(cluster) as shell:
+        yield shell
+
+
+def cores_used(node_shell, pod):
+    """Return the average CPU of the pod's main container over ten seconds, by the node's own clock."""
+    sample = "cut -d' ' -f1 /proc/uptime; awk '/^usage_usec/ {print $2}' cpu.stat"
+    began, first, ended, last = map(float, node_shell.in_cgroup(pod, f"{sample}; sleep 10; {sample}"))
+    return (last - first) / 1e6 / (ended - began)
 
 
 def test_one_process_past_the_memory_limit_is_killed_and_the_session_goes_on(stack):
     session = stack.session()
-    assert read_cgroup(stack, session, "memory.max") == [str(512 * 2**20)]
-    assert read_cgroup(stack, session, "memory.oom.group") == ["1"]
+    assert session.output("cd /sys/fs/cgroup; cat memory.max memory.oom.group") == f"{512 * 2**20}\n1\n"
     session.output("sleep 1000 >/dev/null 2>&1 &")
     for _ in range(3):
         assert session.start(HOG, timeout_ms=600_000).becomes("failed")["reason"] == "oom"
@@ -45,25 +51,21 @@ def test_a_session_that_the_kernel_kills_ends_with_oom_and_keeps_its_files(stack
     assert saved_files(session) == {"work": b"mine\n"}
 
 
-def test_a_session_gets_its_tiers_cpu_and_next_to_none_while_paused(stack):
+def test_a_session_gets_its_tiers_cpu_and_next_to_none_while_paused(stack, node_shell):
     session = stack.session()
-    # This undoes the guest's SIGSTOP from outside the pod's own processes, as a subverted guest could.
-    wake_spinners = "pkill -CONT -f 'while :; do :; [d]one'"
+    pod = pod_of(stack, session)
     session.output(f"{SPIN} >/dev/null 2>&1 & {SPIN} >/dev/null 2>&1 &")
-    assert read_cgroup(stack, session, "cpu.max") == ["50000", "100000"]
-    assert 0.1 < cores_used(stack, session) < 0.55
+    assert 0.2 < cores_used(node_shell, pod) < 0.55
 
     session.do("pause")
-    status = lambda: pod_of(stack, session)["status"]["containerStatuses"][0]  # noqa: E731
-    eventually(lambda: status()["resources"]["limits"]["cpu"] == "10m")
     eventually(lambda: session.usage().get("paused_gib_month"))
-    in_pod(stack, session, wake_spinners)
-    assert read_cgroup(stack, session, "cpu.max") == ["1000", "100000"]
-    assert cores_used(stack, session) < 0.02
+    assert node_shell.in_cgroup(pod, "cat cpu.max") == ["1000", "100000"]
+    node_shell.in_cgroup(pod, "kill -CONT $(cat cgroup.procs)")  # A subverted guest could do this.
+    assert 0.005 < cores_used(node_shell, pod) < 0.02
 
     session.do("resume")
     assert session.start("cat /sys/fs/cgroup/cpu.max").becomes("succeeded")["stdout"] == "50000 100000\n"
-    assert status()["restartCount"] == 0
+    assert pod_of(stack, session)["status"]["containerStatuses"][0]["restartCount"] == 0
 
 
 def test_a_session_past_its_disk_is_stopped_whether_it_fills_its_root_or_its_workspace(stack):

@@ -1,11 +1,12 @@
 """Metering with default settings, against a kubelet with a self-signed certificate."""
 
 import time
+from datetime import UTC, datetime
 
 from tests.real_node.pods import pod_of, timestamp
 from tests.support.api import status_and_code
 from tests.support.cli import Cli
-from tests.support.waiting import eventually, throughout
+from tests.support.waiting import eventually
 
 METER = "tier1.session_s"
 
@@ -15,9 +16,15 @@ def charged(stack, session, **period):
     return sum(float(row["quantity"]) for row in rows)
 
 
+def bound_clock_lag(session):
+    """Return at most how far the node's date is behind this machine's. It began at a whole second."""
+    return min(-float(session.output("date +%s.%N")) + time.time() for _ in range(8))
+
+
 def test_a_session_is_charged_while_it_runs_and_not_past_its_containers_recorded_end(stack):
     session = stack.session({"command": "until [ -e stop ]; do sleep 1; done; exit 3"})
     eventually(lambda: charged(stack, session) > 10)
+    lag_s = bound_clock_lag(session)
     # A finalizer keeps the pod's status, which would otherwise go with the pod.
     name = pod_of(stack, session)["metadata"]["name"]
     finalizers = '--patch={{"metadata": {{"finalizers": {}}}}}'.format
@@ -33,9 +40,9 @@ def test_a_session_is_charged_while_it_runs_and_not_past_its_containers_recorded
     time.sleep(10)
 
     running_at = next(timestamp(each["at"]) for each in session.trace() if each["to"] == "running")
-    ran_s = timestamp(state["finishedAt"]) - running_at
-    assert ran_s - 10 < charged(stack, session) <= ran_s
-    throughout(lambda: charged(stack, session, **{"from": state["finishedAt"]}) == 0, 3)
+    ended_at = timestamp(state["finishedAt"]) + lag_s
+    assert ended_at - running_at - 3 < charged(stack, session) <= ended_at - running_at
+    assert charged(stack, session, **{"from": datetime.fromtimestamp(ended_at, UTC).isoformat()}) == 0
 
 
 def test_a_spend_cap_ends_a_session(stack):

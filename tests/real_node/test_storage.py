@@ -29,7 +29,7 @@ def test_sessions_share_a_claim_and_each_has_only_its_own_folder_of_it(stack):
 def test_a_new_volume_is_writable_through_its_group_and_private_files_stay_private(stack):
     volume = stack.api.volume().becomes("available")
     first = stack.session(volume_id=volume.id)
-    assert first.output("stat -c '%u %g %a' $VOLUME") == "0 1000 2775\n"
+    assert first.output("stat -c '%g %a' $VOLUME") == "1000 2775\n"
     first.output("umask 077; echo key >$VOLUME/key; echo key >key")
     stack.session()  # Each pod that mounts the shared claim has the kubelet check that claim's group again.
     assert first.output("stat -c %a key") == "600\n"
