@@ -14,6 +14,8 @@ for folder in /proc/[0-9]*; do
     case $words in *kimo-pre-stop*) continue ;; esac
     set -- $words
     case ${1##*/} in sh | ash | bash | dash | zsh) ;; *) continue ;; esac
+    # A shell of another container or another user would never stop, and waiting for it would use up the checks.
+    read -r group <"/proc/$parent/cgroup" && [ "$group" = "$own" ] && kill -0 "$parent" || continue
     pairs="$pairs $parent:${folder##*/}"
     case " $shells " in *" $parent "*) ;; *) shells="$shells $parent" ;; esac
 done
