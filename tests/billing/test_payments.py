@@ -264,7 +264,7 @@ def test_a_restored_database_learns_of_charges_and_makes_none_again(
 ):
     """In the backup, one invoice is a draft, and the other has a charge not yet sent to Stripe."""
     monkeypatch.setattr("environments.workloads.survey._run_and_read_output", lambda job: "end\n")
-    nothing = SimpleNamespace(list=list)
+    nothing = SimpleNamespace(list=list, list_workspaces=list)
     empty = SimpleNamespace(list=list, volumes=nothing, isolation=Isolation)
     monkeypatch.setattr(current, "workloads", lambda: empty)
     staff.create("members", email="owner@example.com", role="owner")

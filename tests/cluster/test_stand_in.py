@@ -50,7 +50,7 @@ def test_an_unsupported_field_fails_the_pod(kubectl):
 
 def test_pod_security_is_enforced(kubernetes_runtime, cluster):
     with pytest.raises(RuntimeError, match="violates PodSecurity"):
-        pod(kubernetes_runtime.namespace.kubectl, {"command": ["true"]})
+        pod(kubernetes_runtime.namespace.kubectl, {"command": ["true"]}, hostPID=True)
 
 
 def test_exec_and_volumes_work_in_a_busybox_image(kubectl, busybox):

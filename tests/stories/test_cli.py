@@ -223,8 +223,8 @@ def test_apply_builds_a_folder_and_shows_the_build(stack, kimo, build_services, 
     assert result.stdout.split()[-3:-1] == ["new", "ready"]
 
 
-def test_doctor_reports_every_check_as_ok(stack, kimo):
-    def statuses():
-        return {check["name"]: check["status"] for check in kimo.json("doctor")["checks"]}
-
-    assert set(eventually(statuses).values()) == {"ok"}
+def test_doctor_finds_nothing_wrong_but_the_tier_that_no_node_can_take(stack, kimo):
+    checks = eventually(lambda: kimo.json("doctor")["checks"])
+    (problem,) = [check for check in checks if check["status"] != "ok"]
+    assert (problem["name"], problem["status"]) == ("tiers", "warning")
+    assert problem["detail"].startswith("Tier 3 fits on no node: it needs 1000 CPU")

@@ -69,7 +69,7 @@ def test_a_containerfile_becomes_a_session_that_sees_the_images_files(stack, bui
     seen = session.output(
         "cat /app/greeting greeting; echo $TONE; id -u; ls /bin/vi /usr/bin/python3 2>&1 | grep -c such"
     )
-    assert seen == f"hello world\nhello world\nkind\n{1000 if stack.namespace else 0}\n2\n"
+    assert seen == "hello world\nhello world\nkind\n0\n2\n"
     eventually(lambda: not stack.leftovers(version.id))
 
 

@@ -9,6 +9,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import time_machine
+from django.conf import settings
+from django.db import connections
 
 ROOT = Path(__file__).parents[2]
 # `eventually` waits this many times as long, for a slow machine such as the emulated node.
@@ -55,6 +57,9 @@ def run_concurrently(*calls):
             return call()
         except Exception as error:
             return error
+        finally:
+            if settings.configured:  # A thread that ends would keep its connection from the pool for good.
+                connections.close_all()
 
     with ThreadPoolExecutor(len(calls)) as threads:
         return list(threads.map(run, calls))

@@ -49,7 +49,7 @@ def chown_container(spec: PodSpec, helper_image: str) -> Manifest:
     mounts = [containers.workspace_mount(spec)] if spec.scratch is not None else []
     mounts += map(containers.volume_mount, stored)
     command = ("sh", "-c", CHOWN, "sh", *(mount["mountPath"] for mount in mounts))
-    mark = Mount("KIMO_STATE", spec.image_volumes)
+    mark = Mount("STATE", spec.image_volumes)
     mounts += [containers.volume_mount(mark)] if spec.image_volumes else []
     mounts += [] if account else [FOLDER_MOUNT | {"readOnly": True}]
     has_other_users = spec.own_users and any(

@@ -6,6 +6,7 @@ from collections import deque
 from datetime import datetime, timedelta, timezone
 
 MAX_LOG_BYTES = 10 * 2**20
+PART_BYTES = 16 * 2**10
 # A kubelet gives timestamps in its node's own time zone.
 ZONE = timezone(timedelta(hours=2))
 
@@ -16,8 +17,9 @@ class Log:
         self.followers, self.is_closed = set(), False
 
     def __bytes__(self):
-        """Return the finished lines, since containerd holds an unfinished one back."""
-        return b"".join(line for _, line in self.lines)
+        """Return what containerd has written, which is an unfinished line only in whole parts."""
+        written = len(self.unfinished) // PART_BYTES * PART_BYTES
+        return b"".join(line for _, line in self.lines) + self.unfinished[:written]
 
     async def fill(self, reader):
         while chunk := await reader.read(2**16):
