@@ -15,6 +15,8 @@ from kimo.core import redis
 
 # After an exec that had no result, the next one waits this many times as long as that one took.
 BACKOFF_FACTOR = 3
+# Longer than a reconcile that read its row before the start may take to come to its own attempt.
+REMEMBER_SUCCESS_S = 60
 
 
 def claim(pod: Pod) -> bool:
@@ -30,9 +32,18 @@ def back_off(pod: Pod, waited_s: float) -> None:
         redis.client().set(_key(pod), 1, px=math.ceil(1000 * BACKOFF_FACTOR * waited_s) + 1)
 
 
-def release(pod: Pod) -> None:
+def has_succeeded(pod: Pod) -> bool:
+    """Return whether an attempt has started the pod's guest lately, so that it probably answers."""
+    with suppress(RedisError):
+        return bool(redis.client().exists(f"{_key(pod)}:succeeded"))
+    return False
+
+
+def release(pod: Pod, *, succeeded: bool = False) -> None:
     """Give the claim up, after an attempt whose result is known."""
     with suppress(RedisError):
+        if succeeded:
+            redis.client().set(f"{_key(pod)}:succeeded", 1, ex=REMEMBER_SUCCESS_S)
         redis.client().delete(_key(pod))
 
 

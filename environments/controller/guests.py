@@ -143,7 +143,13 @@ def _prepare_command(pod: Pod, standalone: bool) -> list[str]:
 
 
 def _run_claimed(pod: Pod, command: list[str]) -> ExecResult:
-    """Run the guest's command, and release the claim on its start. With no result, back off and raise."""
+    """Run the guest's command, and release the claim on its start. With no result, back off and raise.
+
+    The command is left out if another reconcile has just run it, and that guest answers.
+    """
+    if guest_starts.has_succeeded(pod) and probe(get_client(pod.ref, address_in(pod))):
+        guest_starts.release(pod)
+        return ExecResult(succeeded=True, output="")
     inside = {"host": pod.guest_address, "port": bundle.PORT.number} if pod.guest_address else address_in(pod)
     trusts_workspace = pod.allows_exec or not pod.allows_debugging
     options = {"whole_pod": not pod.shares_pids, "trusts_workspace": trusts_workspace}
@@ -153,7 +159,7 @@ def _run_claimed(pod: Pod, command: list[str]) -> ExecResult:
     except RuntimeUnavailable:
         guest_starts.back_off(pod, time.monotonic() - began)
         raise
-    guest_starts.release(pod)
+    guest_starts.release(pod, succeeded=outcome.succeeded)
     return outcome
 
 

@@ -12,6 +12,11 @@ from tests.support.workspace_files import final_snapshot_files, final_snapshot_o
 DEBIAN = "docker.io/library/python:3.13-slim"
 NGINX = {"image": SERVERS_IMAGE, "ports": [{"name": "web", "port": 80}]}
 USERS_OF_NGINX = "for each in $(grep -l '^Name:.nginx' /proc/*/status); do stat -c %U $each; done | sort -u"
+# 4128 is MS_REMOUNT | MS_BIND, without MS_RDONLY.
+REMOUNT_BUNDLE = """import ctypes, errno
+ctypes.CDLL(None, use_errno=True).mount(None, b"/kimo/guest", None, 4128, None)
+print(errno.errorcode.get(ctypes.get_errno()))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +45,8 @@ def test_root_is_not_the_nodes_and_adds_a_user_who_becomes_root_by_setuid(stack)
     assert (inside, int(outside) >= 2**16) == ("0", True)
     add_user = "useradd -m ada && echo 'ada ALL=NOPASSWD: ALL' >/etc/sudoers.d/ada"
     assert session.output(f"{add_user} && su ada -c 'whoami; sudo whoami'") == "ada\nroot\n"
-    for attempt in ("touch /kimo/guest/planted", "mount -o remount,rw /kimo/guest"):
-        assert session.run(attempt)["exit_code"] not in (0, 127, None)
+    assert session.output(["python3", "-c", REMOUNT_BUNDLE]) == "EPERM\n"
+    assert "Read-only file system" in session.run("touch /kimo/guest/planted")["stderr"]
 
     session.output("mkdir -m 700 private && echo hers >private/file && chown -R ada private")
     expect(stack.api.delete(session.path, params={"final_snapshot": True}), 200)

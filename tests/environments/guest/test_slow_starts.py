@@ -57,3 +57,12 @@ def test_an_exec_that_was_lost_is_made_again(waiting_session, runtime, monkeypat
         reconcile(waiting_session)
     assert waiting_session["state"] == "provisioning"
     runtime.settle(waiting_session, "running")
+
+
+def test_a_late_reconcile_finds_the_guest_that_another_has_just_started(
+    waiting_session, runtime, monkeypatch
+):
+    pod = runtime.pod(waiting_session)
+    contact = guests.start(pod)
+    monkeypatch.setattr(current.workloads(), "execute", lambda *_: pytest.fail("It was started again"))
+    assert guests.start(pod) == contact
