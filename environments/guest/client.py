@@ -239,7 +239,7 @@ class Guest:
         return await self._call("apply", replies.ApplyReply, TREE_WAIT_S, **arguments)
 
     async def measure(self, limits: dict[str, int]) -> dict[str, int]:
-        """Ask a helper pod how many bytes each of these folders takes. It stops counting past each limit."""
+        """Return how many bytes each of these folders takes. It stops counting past each limit."""
         sizes: list[int] = []
         pairs = list(limits.items())
         for start in range(0, len(pairs), FOLDERS_PER_CALL):

@@ -106,9 +106,8 @@ async def _measure_in_guests(
         async with slots:
             with suppress(KimoError, TimeoutError):
                 counted = await asyncio.wait_for(running[key].measure({"": limit}), GUEST_TIMEOUT_S)
-                sizes[key] = (
-                    TOO_DEEP if (size := counted.get("", 0)) == limit + 1 else min(max(size, 0), TOO_DEEP)
-                )
+                # The workload can replace its guest, so the count may be any number.
+                sizes[key] = min(max(_add_up([counted.get("", 0)], limit), 0), TOO_DEEP)
 
     await asyncio.gather(*(measure(key, folders[key].max_bytes) for key in running))
     return sizes
@@ -153,9 +152,12 @@ def _ask_helper(helper: Pod, folders: Mapping[str, WorkspaceFolders]) -> dict[st
         if timezone.now() - helper.created_at > HELPER_START:
             pod_actions.delete(helper)
         return {}
+    return {
+        key: _add_up([by_path.get(path, 0) for path in each.paths], each.max_bytes)
+        for key, each in folders.items()
+    }
 
-    def add_up(each: WorkspaceFolders) -> int:
-        sizes = [by_path.get(path, 0) for path in each.paths]
-        return TOO_DEEP if each.max_bytes + 1 in sizes else sum(sizes)  # A real count is never odd.
 
-    return {key: add_up(each) for key, each in folders.items()}
+def _add_up(counts: list[int], limit: int) -> int:
+    """Return the sum of the folders' counted bytes, or TOO_DEEP if one was nested too deeply to count."""
+    return TOO_DEEP if limit + 1 in counts else sum(counts)  # A real count is never odd.

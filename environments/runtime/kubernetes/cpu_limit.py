@@ -4,6 +4,7 @@ from environments.runtime.kubernetes.containers import FROZEN_CPU, Manifest
 
 # A kubelet sets these while it cannot make a resize, or has not finished it.
 RESIZE_CONDITIONS = ("PodResizePending", "PodResizeInProgress")
+NOT_LOWERED_YET = "Its node has not lowered its CPU limit yet"
 
 
 def has_frozen_cpu(container: Manifest) -> bool:
@@ -22,7 +23,7 @@ def explain_freeze_problem(manifest: Manifest) -> str:
     statuses = [*status.get("containerStatuses", []), *status.get("initContainerStatuses", [])]
     limited = {each["name"] for each in statuses if has_frozen_cpu(each)}
     if any(each["name"] not in limited for each in containers):
-        return _explain_resize(status) or "Its node has not lowered its CPU limit yet"
+        return _explain_resize(status) or NOT_LOWERED_YET
     # A sandbox such as gVisor keeps only to the limit of the whole pod, and a debug container has no other.
     is_debugged = any(
         "running" in each.get("state", {}) for each in status.get("ephemeralContainerStatuses", [])
@@ -42,5 +43,5 @@ def _explain_resize(status: Manifest) -> str:
     for condition in status.get("conditions", []):
         if condition["type"] in RESIZE_CONDITIONS and condition.get("status") == "True":
             cause = ": ".join(filter(None, [condition.get("reason"), condition.get("message", "")[:300]]))
-            return "Its node has not lowered its CPU limit yet" + (f" ({cause})" if cause else "")
+            return NOT_LOWERED_YET + (f" ({cause})" if cause else "")
     return ""

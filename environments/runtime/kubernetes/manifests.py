@@ -137,7 +137,7 @@ def pod(spec: PodSpec, config: ClusterConfig, policy_uid: str = "") -> Manifest:
             "shareProcessNamespace": True,
             "securityContext": _security_context(spec, has_claims=bool(claims)),
             **drop_empty(optional),
-            **({"hostUsers": False} if has_user_namespace(spec, config) else {}),
+            **({"hostUsers": False} if _has_user_namespace(spec, config) else {}),
         },
     }
 
@@ -164,7 +164,7 @@ def _security_context(spec: PodSpec, *, has_claims: bool) -> Manifest:
     return context
 
 
-def has_user_namespace(spec: PodSpec, config: ClusterConfig) -> bool:
+def _has_user_namespace(spec: PodSpec, config: ClusterConfig) -> bool:
     """Return whether the pod gets `hostUsers: false`, which a kubelet refuses with most RuntimeClasses."""
     is_wanted = config.user_namespaces if spec.is_builder else bool(spec.own_users)
     return is_wanted and not _runtime_class(spec, config)
