@@ -33,3 +33,11 @@ def check_offline() -> None:
         raise IsolationUnknown
     if problem := features.isolation.problem or current.cached_isolation().problem:
         raise Invalid.field("offline", f"No session can be taken offline, because {problem}.")
+
+
+def explain_open_network() -> str:
+    """Return why offline pods that already run are not cut off from the network, or "" if they are.
+
+    The cached result spares a query for each of many pods, and the stored one confirms a problem.
+    """
+    return current.cached_isolation().problem and current.cluster_features().isolation.problem

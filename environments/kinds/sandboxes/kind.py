@@ -4,7 +4,7 @@ from django.conf import settings
 from django.db.models import Q, TextField, Value
 from django.db.models.functions import Concat
 
-from environments.kinds.sandboxes import cleanup, deadlines, decisions, reconciler, workspace_sizes
+from environments.kinds.sandboxes import cleanup, deadlines, reconciler, workspace_sizes
 from environments.kinds.sandboxes.models import LIVE, STARTED, Session
 from environments.kinds.sandboxes.pods import removal_spec, sandbox_spec
 from environments.kinds.sandboxes.routing import ROUTING
@@ -22,7 +22,7 @@ KIND = kinds.register(
         awaiting_pod=Q(state__in=Session.transitional_states),
         reconcile=reconciler.reconcile,
         apply_project_policy=reconciler.apply_project_policy,
-        is_converged=decisions.is_converged,
+        is_converged=reconciler.is_converged,
         routing=ROUTING,
         urls="environments.kinds.sandboxes.api",
         deadlines=[Deadline(Session.objects.filter(STARTED), deadlines.NEXT_DEADLINE)],

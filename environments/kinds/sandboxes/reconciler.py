@@ -1,5 +1,6 @@
 """Brings a session's row and its pod into line with each other."""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from django.db import transaction
@@ -70,7 +71,7 @@ def reconcile(session_id: str, actor: str) -> None:
 
 
 def apply_project_policy(session: Session, actor: str) -> None:
-    """End the session if its project is halted, it is starting and over a quota, or a deadline has passed."""
+    """End the session for a halted project, a quota at its start, lost network isolation or a deadline."""
     is_starting = session.state in STARTING_STATES
     if (is_starting or session.started) and (halt := session.project.halt_reason):
         is_by_operator = halt in (HaltReason.DISABLED, HaltReason.NO_ISOLATION)
@@ -78,8 +79,22 @@ def apply_project_policy(session: Session, actor: str) -> None:
         end(session, cause, ~project_is_not_halted(), actor=actor)
     elif is_starting and (excess := quotas.explain_excess(session)):
         end(session, Cause(Reason.QUOTA_EXCEEDED, excess), actor=actor)
+    elif cause := _explain_lost_isolation(session):
+        end(session, cause, actor=actor)
     else:
         deadlines.end_if_overdue(session, actor)
+
+
+def is_converged(session: Session, pods: Sequence[Pod]) -> bool:
+    """Return whether the session matches its pods, and still has the network isolation that it asked for."""
+    return decisions.is_converged(session, pods) and not _explain_lost_isolation(session)
+
+
+def _explain_lost_isolation(session: Session) -> Cause | None:
+    """Return why a started offline session must end if its network is found open, and otherwise None."""
+    if session.offline and session.started and (problem := isolation.explain_open_network()):
+        return Cause(Reason.OPERATOR_TERMINATED, f"It is no longer offline, because {problem}")
+    return None
 
 
 def _take_step(session: Session, pod: Pod | None, node: Node | None, actor: str) -> SessionStep:

@@ -135,3 +135,14 @@ def test_no_session_pretends_to_be_offline(api, runtime, settings, is_optional):
     reconcile(admitted)
     assert "No session can be taken offline" in row_of(admitted).reason
     assert main_pods() == []
+
+
+def test_an_offline_session_is_ended_once_its_network_is_found_open(api, runtime, sweep):
+    offline, other = runtime.session(api, offline=True), runtime.session(api)
+    runtime.output(offline, "echo mine > work")
+    assume(enforces_policies=False)
+    sweep()
+    assert (offline["state_reason"], other["state"]) == ("operator_terminated", "running")
+    assert "no longer offline" in row_of(offline).reason
+    runtime.settle(offline, "stopped")
+    assert final_snapshot_files(offline) == {"work": b"mine\n"}
