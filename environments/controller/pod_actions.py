@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from environments.controller.redaction import redact_excerpt
 from environments.runtime import current
-from environments.runtime.pod import Pod
+from environments.runtime.pod import Phase, Pod
 from environments.runtime.spec import MAIN, Owner, PodRef
 from environments.runtime.workloads import RuntimeUnavailable
 
@@ -86,7 +86,9 @@ def undeploy(ref: PodRef, pods: Sequence[Pod]) -> bool:
 def delete_orphans(kind: str, owner_id: str) -> None:
     """Remove the pods of an owner that has no row, and then their policies."""
     pods = current.workloads().list(owner_id)
-    if any(pod.ref.role == MAIN and not pod.ref.owner.project for pod in pods):  # A spare has nobody's work.
+    # A spare that has run may have been claimed just before a restore, and then holds somebody's work.
+    spares = (pod for pod in pods if pod.ref.role == MAIN and not pod.ref.owner.project)
+    if any(pod.phase == Phase.PENDING and not pod.terminating_since for pod in spares):
         current.volumes().delete_workspace(owner_id)
     if undeploy(PodRef(Owner(kind, owner_id, "")), pods):
         release_helpers(owner_id)

@@ -3,7 +3,9 @@
 import pytest
 from django.utils import timezone
 
+from environments.controller.pod_actions import delete_orphans
 from environments.kinds.sandboxes.cleanup import delete_late_claims
+from environments.pools.models import Spare
 from environments.runs.disk_usage import measure_all
 from environments.runtime import current
 from environments.workloads.survey import list_folders
@@ -74,6 +76,14 @@ def test_a_spare_is_claimed_with_its_claim_and_a_dropped_one_leaves_none(api, ru
     assert runtime.output(session, "ls") == "app.py\n"
     api.template(name=template["name"], pool_size=0)
     eventually(lambda: reconcile_pools() or claims() == {session.id}, 60)
+
+
+def test_a_spare_with_no_row_keeps_its_claim_if_it_may_have_been_used(api, runtime):
+    api.template(pool_size=1, command=[], ports=[])
+    (spare_id,) = runtime.fill_pools(1)
+    Spare.objects.all().delete()
+    eventually(lambda: delete_orphans("session", spare_id) or not current.workloads().list(spare_id))
+    assert claims() == {spare_id}
 
 
 def test_instances_run_and_environments_are_refused_with_the_reason(api, runtime):
