@@ -40,10 +40,9 @@ def set_up(demo_organization: Organization | None) -> None:
 
 
 def after_restore(restore: Restore) -> None:
-    """Forget that policies were enforced, since the backup may have been made on another cluster."""
-    ClusterTest.objects.filter(name=ClusterTest.Name.POLICIES, passed=True).update(
-        passed=None, concluded_at=None
-    )
+    """Forget that policies and the builders' sandbox have passed. The backup may be another cluster's."""
+    names = ClusterTest.Name.POLICIES, ClusterTest.Name.BUILDS
+    ClusterTest.objects.filter(name__in=names, passed=True).update(passed=None, concluded_at=None)
     cluster_tests.schedule()
 
 

@@ -125,8 +125,11 @@ class ClusterTest(models.Model):
         POLICIES = "policies"
         USERS = "users"
         CLAIM = "claim"
+        BUILDS = "builds"
 
     name = models.CharField(primary_key=True, max_length=32, choices=Name, db_collation="C")
+    runtime_class = models.TextField(blank=True, default="", db_default="")
+    """The RuntimeClass that the test of builds is about. Its result says nothing of another class."""
     passed = models.BooleanField(null=True)
     """None until a run has had a clear result. A run with no clear result leaves it as it is."""
     has_ever_passed = models.BooleanField(default=False)

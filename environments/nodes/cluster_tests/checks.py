@@ -30,10 +30,15 @@ PASSES = {
     Name.POLICIES: "NetworkPolicies are enforced between pods",
     Name.USERS: "A pod can be root with users of its own",
     Name.CLAIM: "A pod can write to the workspaces' claim",
+    Name.BUILDS: "A pod of KIMO_BUILD_RUNTIME_CLASS has a kernel of its own",
 }
 FIX_USERS = (
     "Root needs user namespaces or KIMO_RUNTIME_CLASS, a namespace whose Pod Security level is `baseline`, "
     "and a claim with idmapped mounts, which NFS lacks. See docs/operations/kubernetes-runtime.md."
+)
+FIX_BUILDS = (
+    "Set KIMO_BUILD_RUNTIME_CLASS to a sandbox that the nodes can run, such as gVisor or Kata, "
+    "or unset it. See docs/concepts/builds.md."
 )
 FIX_CLAIM = (
     "The claim needs free space, and a driver that applies `fsGroup` or a root that group 1000 can write."
@@ -67,6 +72,8 @@ def describe_halted_tenants(scope: Scope) -> str:
 def _describe(test: ClusterTest) -> Check:
     """Return the test's last result as a check. A pass is a warning while something holds up a newer run."""
     namespace = settings.KUBERNETES["namespace"]
+    if test.name == Name.BUILDS:
+        namespace = settings.KUBERNETES["build_namespace"] or namespace
     see_pods = f"See `kubectl -n {namespace} describe pods -l kimo.dev/kind={KIND}`."
     obstacle = f" The latest test is held up: {test.obstacle}." if test.obstacle else ""
     if test.passed is None:
@@ -84,6 +91,9 @@ def _describe_failure(test: ClusterTest, detail: str) -> Check:
     """Return a failed check if the test's result stops work, and otherwise a warning."""
     if test.name == Name.CLAIM:
         return failed(test.name, f"A pod cannot write to the workspaces' claim. {detail}", FIX_CLAIM)
+    if test.name == Name.BUILDS:
+        whose = "Builds" if settings.KUBERNETES["user_namespaces"] else "Tenants' builds"
+        return failed(test.name, f"{whose} of a Containerfile are refused. {detail}", FIX_BUILDS)
     if test.name == Name.USERS:
         return warned(test.name, f"Images run as root only where the operator allows it. {detail}", FIX_USERS)
     if settings.ISOLATION_IS_OPTIONAL:
@@ -97,6 +107,8 @@ def _describe_failure(test: ClusterTest, detail: str) -> Check:
 def _describe_waiting_work(test: ClusterTest) -> str:
     if test.name == Name.POLICIES and not settings.ISOLATION_IS_OPTIONAL:
         return " Other organizations' workloads wait for it."
+    if test.name == Name.BUILDS:
+        return " Builds of a Containerfile wait for it."
     return " New pods wait for it." if test.name == Name.USERS else ""
 
 

@@ -6,7 +6,7 @@ from django.conf import settings
 from msgspec.structs import replace
 
 from environments.runtime import current, storage
-from environments.runtime.spec import Limits, Owner, PodPort, PodRef, PodSpec
+from environments.runtime.spec import BUILDER, Limits, Owner, PodPort, PodRef, PodSpec
 from kimo.core.networks import host_and_port
 
 KIND = "cluster-test"
@@ -53,6 +53,11 @@ def root_writer(run_id: str) -> PodSpec:
     """Return the same pod as root, with users of its own. It also gives its file to another user."""
     pod = writer(run_id)
     return replace(pod, ref=replace(pod.ref, role="root"), own_users=True, user=0)
+
+
+def builder(run_id: str) -> PodSpec:
+    """Return the pod that prints its kernel. Its role gives it the builders' namespace and RuntimeClass."""
+    return _pod(run_id, BUILDER, settings.HELPER_IMAGE, ("sh", "-c", "uname -r && echo end"))
 
 
 def _pod(run_id: str, role: str, image: str, command: tuple[object, ...]) -> PodSpec:

@@ -13,6 +13,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from environments.controller import pod_actions
+from environments.nodes.cluster_tests import pods as specs
 from environments.nodes.cluster_tests.steps import STEPS, Conclusion, Waiting
 from environments.runtime import current
 from environments.runtime.workloads import NeedsOperator
@@ -28,12 +29,28 @@ def applicable_names() -> set[str]:
     """Return the names of the tests that this installation's settings call for."""
     if settings.RUNTIME != "kubernetes":
         return set()
-    return set(STEPS) - (set() if current.has_shared_volume() else {ClusterTest.Name.CLAIM})
+    applies: dict[str, bool] = {
+        ClusterTest.Name.CLAIM: current.has_shared_volume(),
+        ClusterTest.Name.BUILDS: bool(settings.KUBERNETES["build_runtime_class"]),
+    }
+    return {name for name in STEPS if applies.get(name, True)}
+
+
+def ensure_builds_test() -> ClusterTest:
+    """Return the test of KIMO_BUILD_RUNTIME_CLASS. For a new class, it is due and has no result."""
+    runtime_class = settings.KUBERNETES["build_runtime_class"]
+    ClusterTest.objects.filter(name=ClusterTest.Name.BUILDS).exclude(runtime_class=runtime_class).delete()
+    test = ClusterTest(name=ClusterTest.Name.BUILDS, runtime_class=runtime_class)
+    ClusterTest.objects.bulk_create([test], ignore_conflicts=True)
+    # A process with other settings may have replaced the row meanwhile, as during an upgrade.
+    return ClusterTest.objects.filter(name=test.name, runtime_class=runtime_class).first() or test
 
 
 def schedule(*, unless_newer_than: timedelta = timedelta()) -> None:
     """Have each test that applies to this installation run, unless it has just had a result."""
-    tests, now = [ClusterTest(name=name) for name in applicable_names()], timezone.now()
+    if ClusterTest.Name.BUILDS in (names := applicable_names()):
+        ensure_builds_test()
+    tests, now = [ClusterTest(name=name) for name in names], timezone.now()
     ClusterTest.objects.bulk_create(tests, ignore_conflicts=True)
     ClusterTest.objects.exclude(concluded_at__gt=now - unless_newer_than).update(is_running=True, due_at=now)
 
@@ -52,13 +69,17 @@ def reconcile(run_id: str, actor: str) -> None:
             _end_run(test, row, step)
         elif row.update(is_running=True, due_at=due_at, obstacle=step.obstacle or test.obstacle):
             return
-    pod_actions.delete_and_release(*current.workloads().list(run_id))
+    may_have_builder = test is None or test.name == ClusterTest.Name.BUILDS
+    pod_actions.delete_and_release(*current.workloads().list(run_id, builders=may_have_builder))
+    if test and may_have_builder:  # A rejected pod leaves its policy in the builders' namespace.
+        current.workloads().release(specs.builder(run_id).ref)
     pod_actions.release_helpers(run_id)
 
 
 def _take_step(test: ClusterTest) -> Conclusion | Waiting:
     try:
-        return STEPS[test.name](test, current.workloads().list(test.run_id))
+        pods = current.workloads().list(test.run_id, builders=test.name == ClusterTest.Name.BUILDS)
+        return STEPS[test.name](test, pods)
     except NeedsOperator as error:
         return Waiting(error.message.rstrip("."))
 

@@ -86,10 +86,22 @@ def try_users(test: ClusterTest, pods: Sequence[Pod]) -> Conclusion | Waiting:
     if (own := _read_view(root)) is None:
         return _wait_for(root, if_late=None if test.passed else False)
     if settings.KUBERNETES["runtime_class"]:
-        return _judge_sandbox(own.kernel)
+        return _judge_sandbox(own.kernel, "KIMO_RUNTIME_CLASS")
     if is_own_namespace(own.uid_map, ordinary.uid_map):
         return Conclusion(True)
     return Conclusion(False, "The cluster ignores `hostUsers: false`, so root in a pod is root on its node")
+
+
+def try_builds(test: ClusterTest, pods: Sequence[Pod]) -> Conclusion | Waiting:
+    """Have a pod of the builders' RuntimeClass show its kernel."""
+    if test.runtime_class != settings.KUBERNETES["build_runtime_class"]:
+        return Conclusion(None, f"The worker's KIMO_BUILD_RUNTIME_CLASS is not `{test.runtime_class}`")
+    builder = helper_pods.run(specs.builder(test.run_id), pods)
+    if builder.failed:
+        return _failure(builder, f"A pod of KIMO_BUILD_RUNTIME_CLASS fails. {builder.message}")
+    if (view := _read_view(builder)) is None:
+        return _wait_for(builder, if_late=None if test.passed else False)
+    return _judge_sandbox(view.kernel, "KIMO_BUILD_RUNTIME_CLASS")
 
 
 def is_own_namespace(uid_map: list[str], ordinary_map: list[str]) -> bool:
@@ -100,10 +112,10 @@ def is_own_namespace(uid_map: list[str], ordinary_map: list[str]) -> bool:
     return len(uid_map) >= 3 and uid_map != ordinary_map and uid_map[:2] != ["0", "0"]
 
 
-def _judge_sandbox(kernel: str) -> Conclusion:
+def _judge_sandbox(kernel: str, setting: str) -> Conclusion:
     """Pass if no node has the kernel that a pod of the RuntimeClass sees. gVisor and Kata bring their own."""
     if any(node.kernel == kernel for node in current.nodes().list()):
-        return Conclusion(False, "KIMO_RUNTIME_CLASS is no sandbox: its pods run on their node's own kernel")
+        return Conclusion(False, f"{setting} is no sandbox: its pods run on their node's own kernel")
     return Conclusion(True)
 
 
@@ -145,4 +157,5 @@ STEPS: dict[str, Callable[[ClusterTest, Sequence[Pod]], Conclusion | Waiting]] =
     ClusterTest.Name.POLICIES: try_policies,
     ClusterTest.Name.USERS: try_users,
     ClusterTest.Name.CLAIM: try_claim,
+    ClusterTest.Name.BUILDS: try_builds,
 }
