@@ -15,7 +15,7 @@ LIST_NODES_INTERVAL_S = 5
 
 def start_meter(config: MeterConfig, node: str, kubelet: Kubelet, *, is_on_node: bool) -> MeterService:
     """Start and return a meter that polls the node's kubelet."""
-    poller = KubeletPoller(kubelet.list_commands)
+    poller = KubeletPoller(kubelet)
     return MeterService(
         config,
         node,

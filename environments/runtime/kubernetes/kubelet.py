@@ -23,6 +23,16 @@ TIMEOUT_S = 3
 STATS_TIMEOUT_S = 10
 
 
+class ContainerStart(Struct, frozen=True):
+    """What tells a command's container from a later one of the same pod."""
+
+    pod_uid: str
+    started_at: float
+    """The node's date in whole seconds. A kubelet takes over a second to create the next container."""
+    has_exact_stats: bool
+    """Whether the stats give the container's own creation time. With CRI-O they give a cgroup's file time."""
+
+
 class CommandListing(Struct, frozen=True):
     """What a kubelet says of the main commands of Kimo's pods. Dates are its node's, in whole seconds."""
 
@@ -31,7 +41,12 @@ class CommandListing(Struct, frozen=True):
     terminating: set[RunningCommand] = set()
     """Those of `started` whose pod is being deleted."""
     alive: set[RunningCommand] = set()
-    """Those of `started` that the container runtime has had running within the last MAX_CACHE_AGE_S."""
+    """Those of `started` whose pod has had a main container running within the last MAX_CACHE_AGE_S.
+
+    If the kubelet's debugging handlers are off, it does not say which those are, and this is all of them.
+    """
+    doubtful: dict[RunningCommand, ContainerStart] = {}
+    """Those of `alive` that may have ended long ago, since their pod restarts or the kubelet does not say."""
     finished_at: dict[str, float] = {}
     """The recorded end of each command that has one, by its `process`."""
     date: float | None = None
@@ -58,13 +73,33 @@ class Kubelet:
         terminating = {uid for uid in started if "deletionTimestamp" in pods[uid]["metadata"]}
         refs = {uid: read_ref(pods[uid]) for uid in started.keys() - terminating}
         self._claimed_refs = {uid: ref for uid, ref in refs.items() if ref.owner.project}
+        running = self._list_running_uids() if started else set()
+        alive = started.keys() if running is None else started.keys() & running
         return CommandListing(
             started=set(started.values()),
             terminating={started[uid] for uid in terminating},
-            alive={started[uid] for uid in self._filter_alive(set(started))},
+            alive={started[uid] for uid in alive},
+            doubtful={
+                started[uid]: _read_start(pods[uid])
+                for uid in alive
+                if running is None or pods[uid]["spec"].get("restartPolicy") != "Never"
+            },
             finished_at={process: at for pod in pods.values() for process, at in _read_ends(pod).items()},
             date=_read_date(response),
         )
+
+    def list_creation_times(self) -> dict[str, float]:
+        """Return when each main container that runs now was created, by pod uid. Raises RuntimeUnavailable.
+
+        This costs the node far more than `list_commands`, because it measures every container.
+        """
+        response = self._get("/stats/summary?only_cpu_and_memory=true", STATS_TIMEOUT_S)
+        return {
+            pod["podRef"]["uid"]: datetime.fromisoformat(container["startTime"]).timestamp()
+            for pod in _read_list(response, "pods")
+            for container in pod.get("containers") or []
+            if container["name"] == MAIN and container.get("startTime")
+        }
 
     def sample_usage(self) -> list[PodUsage]:
         """Return what each workload's pod that `list_commands` last saw uses. Raises RuntimeUnavailable."""
@@ -79,15 +114,15 @@ class Kubelet:
         has_owner = manifests.OWNER in metadata.get("labels", {})
         return has_owner and metadata.get("namespace") == self._namespace and read_ref(pod).role == MAIN
 
-    def _filter_alive(self, uids: set[str]) -> set[str]:
-        """Return those of these pods' uids whose main container the container runtime lists as running."""
+    def _list_running_uids(self) -> set[str] | None:
+        """Return the uids of the pods with a running main container, or None if the kubelet does not say."""
         try:
-            running = _read_list(self._get("/runningpods/")) if uids else []
+            running = _read_list(self._get("/runningpods/"))
         except KubeletError as error:
             if error.http_status not in (404, 405):
                 raise
-            return uids  # The kubelet's debugging handlers are off, so the statuses are all that there is.
-        return uids & {pod["metadata"]["uid"] for pod in running if _has_main(pod)}
+            return None  # The kubelet's debugging handlers are off.
+        return {pod["metadata"]["uid"] for pod in running if _has_main(pod)}
 
     def _get(self, path: str, timeout_s: float = TIMEOUT_S) -> BaseHTTPResponse:
         return self._connection.get(self.url, path, timeout_s)
@@ -123,6 +158,17 @@ def _read_command(pod: Manifest) -> RunningCommand | None:
     process = _process_id(pod, main.get("restartCount", 0))
     return (
         RunningCommand(process, ref.owner.id, ref.generation) if "running" in main.get("state", {}) else None
+    )
+
+
+def _read_start(pod: Manifest) -> ContainerStart:
+    """Return the start of the pod's main container, whose status must say that it runs."""
+    main = _main_status(pod)
+    started_at = main["state"]["running"].get("startedAt")
+    return ContainerStart(
+        pod["metadata"]["uid"],
+        datetime.fromisoformat(started_at).timestamp() if started_at else 0,
+        has_exact_stats=bool(started_at) and not main.get("containerID", "").startswith("cri-o:"),
     )
 
 

@@ -100,7 +100,7 @@ class KubeletConnection:
 
     def __init__(self, client: KubernetesClient, ca_file: str, meter_token: MeterToken) -> None:
         self._client, self._ca_file, self._meter_token = client, ca_file, meter_token
-        self._pools = urllib3.PoolManager(2, maxsize=2, retries=False)  # One connection for each caller.
+        self._pools = urllib3.PoolManager(2, maxsize=3, retries=False)  # One connection for each caller.
         self._verified_url = self._unverified_url = ""
 
     def get(self, url: str, path: str, timeout_s: float) -> BaseHTTPResponse:

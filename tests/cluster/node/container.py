@@ -33,7 +33,7 @@ def expand(text, env):
 class Container:
     def __init__(self, pod, name, group):
         self.pod, self.name, self.group, self.process = pod, name, group, None
-        self.log, self.previous_log = Log(), None
+        self.log, self.previous_log, self.created_at = Log(), None, None
         self.scratch = pod.folder / f"tmp-{name}"
         self.cgroup = MemoryCgroup(pod.folder / f"cgroup-{name}", kills_group=pod.node.oom_kills != "process")
         self.resources = self.spec.get("resources", {})
@@ -207,6 +207,7 @@ class Container:
 
     async def _run_once(self, restarts):
         self.previous_log, self.log = (self.log if restarts else None), Log()
+        self.created_at = now()
         output, theirs = os.pipe()
         with open(os.devnull) as nothing:  # noqa: PTH123
             self.process = await self.execute(

@@ -84,7 +84,9 @@ async def serve(node):
         ]
 
     async def stats(request):
-        running = [pod.stats.summarize() for pod in node.pods.values() if pod.ip and not pod.ended]
+        is_brief = request.query.get("only_cpu_and_memory") == "true"
+        live_pods = [pod for pod in node.pods.values() if pod.ip and not pod.ended]
+        running = [pod.stats.summarize(only_cpu_and_memory=is_brief) for pod in live_pods]
         return web.json_response({"node": {"nodeName": node.name}, "pods": running})
 
     app, guard = web.Application(), access.Access(node).guard

@@ -13,7 +13,7 @@ class PodStats:
     def __init__(self, pod):
         self.pod, self.disk_bytes, self._earlier = pod, None, None
 
-    def summarize(self):
+    def summarize(self, *, only_cpu_and_memory=False):
         """Return the entry. As a kubelet does, it omits a figure that has not been measured yet."""
         pod, memory_bytes = self.pod, 0
         running = [each for each in pod.containers.values() if each.is_alive()]
@@ -26,9 +26,11 @@ class PodStats:
         if self._earlier:
             cpu["usageNanoCores"] = round(max(seconds - self._earlier[1], 0) / (at - self._earlier[0]) * 1e9)
         self._earlier = at, seconds
-        disk = {} if self.disk_bytes is None else {"ephemeral-storage": {"usedBytes": self.disk_bytes}}
+        has_disk = self.disk_bytes is not None and not only_cpu_and_memory
+        disk = {"ephemeral-storage": {"usedBytes": self.disk_bytes}} if has_disk else {}
         return {
             "podRef": {"name": pod.name, "namespace": pod.namespace, "uid": pod.uid},
+            "containers": [{"name": each.name, "startTime": each.created_at} for each in running],
             "cpu": cpu,
             "memory": {"time": now(), "workingSetBytes": memory_bytes},
             **disk,
