@@ -75,7 +75,7 @@ def _check_permissions(client: KubernetesClient, config: ClusterConfig) -> Check
         detail = "Kimo may not get nodes/pods, so the meters of `kimo up` see nothing."
         return warned("permissions", detail, fix)
     if config.kubeconfig and any(_find_denied(client, "", STATS_PERMISSIONS)):
-        detail = "Kimo may not get nodes/stats, so `kimo up` shows no CPU, memory or disk figures."
+        detail = "Kimo may not get nodes/stats, so `kimo up` shows no resource usage, and charges late."
         return warned("permissions", detail, fix)
     return passed("permissions", f"Kimo may do all that it needs to in {config.namespace}.")
 
