@@ -34,6 +34,11 @@ def resolve(template: Template) -> StepResult:
                 except StepFailed as error:
                     raise StepFailed(f"{error}, for the image {given}") from None
                 details.append(f"{given} is {images[-1].pinned.partition('@')[2]}")
+                try:
+                    images[-1] = replace(images[-1], volumes=_read_volumes(runner, images[-1]))
+                except (StepFailed, layouts.InvalidImage) as error:
+                    cause = str(error).rstrip(".")
+                    details.append(f"Any VOLUME of it is not kept, since its config cannot be read: {cause}")
             else:
                 details.append(f"{given} is not pinned, since it is not in KIMO_SOURCE_REGISTRIES")
     digest = template.definition.digest([image.pinned for image in images])
@@ -80,6 +85,14 @@ def sign(template: Template) -> StepResult:
             if not trust.has_trusted_signature(images[-1]):
                 raise StepFailed("The signature does not verify: add the public key to KIMO_TRUSTED_KEYS")
     return StepResult(f"Signed, and verified. The signature is in {repository}", image_columns(images))
+
+
+def _read_volumes(runner: tools.ToolRunner, image: PinnedImage) -> tuple[str, ...]:
+    """Return the image's VOLUME folders from its registry. The local runtime reads them for itself."""
+    if settings.RUNTIME == "local":
+        return ()
+    arguments = ("--config", "--raw", f"docker://{image.pinned}")
+    return layouts.parse_volumes(skopeo.read(runner, "inspect", *arguments, given=image.given))
 
 
 def _pin(runner: tools.ToolRunner, given: str, repository: str, tag: str) -> str:

@@ -54,6 +54,8 @@ class PinnedImage(Struct, frozen=True):
     """Its /etc/passwd, as read at the boot step on Kubernetes."""
     account: tuple[int, int] | None = None
     """The user and group ids of its USER, if that step has run it as that user."""
+    volumes: tuple[str, ...] = ()
+    """Its VOLUME folders, as read at the build or resolve step on Kubernetes."""
 
     @property
     def signed(self) -> bool:

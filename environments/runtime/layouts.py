@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import posixpath
 import re
 import shutil
 import tarfile
@@ -16,13 +17,14 @@ import msgspec
 import zstandard
 from msgspec import Meta, Struct
 
-from environments.runtime.spec import registry_of
+from environments.runtime.spec import MAX_IMAGE_VOLUMES, registry_of
 from kimo.core.errors import Invalid
 
 T = TypeVar("T")
 MAX_BYTES = 10 * 2**30
 MAX_FILES = 500
 MAX_JSON_BYTES = 4 * 2**20
+MAX_PATH_CHARACTERS = 4096
 TOO_LARGE = f"The image is larger than {MAX_BYTES // 2**30} GiB"
 INVALID_IMAGE = "It is not a valid image"
 CHECKED_KEYS = {"config", "digest", "layers", "manifests", "size", "urls"}
@@ -75,6 +77,16 @@ class PlatformIndex(Struct):
 class ImageManifest(Struct):
     config: Descriptor
     layers: Annotated[list[Descriptor], Meta(max_length=MAX_FILES)]
+
+
+class DeclaredVolumes(Struct, rename="pascal"):
+    volumes: dict[str, Any] | None = None
+
+
+class VolumesDocument(Struct):
+    """The part of an image's config that declares its VOLUME folders."""
+
+    config: DeclaredVolumes | None = None
 
 
 class GuardedTarInfo(tarfile.TarInfo):
@@ -164,6 +176,26 @@ def read_manifest(folder: Path) -> ImageManifest:
     """Return the manifest of a layout's only image."""
     (entry,) = parse(read_json(folder / "index.json"), LayoutIndex).manifests
     return parse(read_json(blob_path(folder, entry)), ImageManifest)
+
+
+def read_volumes(folder: Path) -> tuple[str, ...]:
+    """Return the VOLUME folders of a layout's only image, as `parse_volumes` does."""
+    return parse_volumes(read_json(blob_path(folder, read_manifest(folder).config)))
+
+
+def parse_volumes(document: bytes) -> tuple[str, ...]:
+    """Return the VOLUME folders in an image's config as sorted absolute paths. Raises InvalidImage.
+
+    It leaves out `/` and unusable paths, and stops at one more than MAX_IMAGE_VOLUMES.
+    """
+    try:
+        config = msgspec.json.decode(document[:MAX_JSON_BYTES], type=VolumesDocument).config
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise InvalidImage(f"{INVALID_IMAGE}: its config is malformed") from None
+    declared = (config.volumes if config else None) or {}
+    usable = (each for each in declared if each.isprintable() and len(each) < MAX_PATH_CHARACTERS)
+    folders = {posixpath.normpath(f"/{each.strip('/')}") for each in usable} - {"/"}
+    return tuple(sorted(folders)[: MAX_IMAGE_VOLUMES + 1])
 
 
 def choose_platform(document: bytes, architecture: str, name: str) -> str | None:

@@ -15,6 +15,7 @@ WORKSPACE_VARIABLE = "WORKSPACE"
 WORKSPACE_FOLDER = "/workspace"
 ALIAS_VARIABLE = "WORKSPACE_ALIAS"
 MAX_GRACE_S = 600
+MAX_IMAGE_VOLUMES = 32
 USER_ID = 1000
 USER_NAME = "user"
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -193,7 +194,9 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     secret_file: SecretFile | None = None
     services: tuple[ProgramSpec, ...] = ()
     image_volumes: str = ""
-    """A folder of the shared volume, in which the local runtime keeps the images' VOLUME folders."""
+    """A folder of the shared volume, in which the images' VOLUME folders are kept."""
+    volume_folders: dict[str, tuple[str, ...]] = {}
+    """The known VOLUME folders of each image, by its name. The local runtime reads them from the image."""
     user: int | None = None
     """None means the image's own, or USER_ID in a Kubernetes pod that has no users of its own."""
     own_users: bool | None = None

@@ -7,6 +7,7 @@ Layout 1: an environment has `v1/<id>/<revision>/`, and a revision appears whole
 `sessions/v1/<id>/`.
 """
 
+import hashlib
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -77,6 +78,11 @@ def as_user(job: PodSpec, user: int | None) -> PodSpec:
 def image_volumes(owner_id: str) -> str:
     """Return where the store keeps what an environment has written to its image's VOLUME folders."""
     return f"{LAYOUT}/{owner_id}/image-volumes"
+
+
+def image_volume_name(service: str, folder: str) -> str:
+    """Return the name under `image_volumes` of a service's VOLUME folder. "" is the main command."""
+    return hashlib.sha256(f"{service}:{folder}".encode()).hexdigest()[:16]
 
 
 def volume(volume_id: str, size_gib: int = 0) -> Mount:

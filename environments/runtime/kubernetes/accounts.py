@@ -48,8 +48,10 @@ def chown_container(spec: PodSpec, helper_image: str) -> Manifest:
     account, stored = users.main_account(spec), [mount for mount in spec.mounts if not mount.read_only]
     mounts = [containers.workspace_mount(spec)] if spec.scratch is not None else []
     mounts += map(containers.volume_mount, stored)
-    command = ("sh", "-c", CHOWN, "sh", *(mount["mountPath"] for mount in mounts))
     mark = Mount("STATE", spec.image_volumes)
+    # A pod's only user also gets the VOLUME folders, which an image's other users may have filled.
+    kept = [mark.folder] if containers.programs_with_kept_folders(spec) and not spec.own_users else []
+    command = ("sh", "-c", CHOWN, "sh", *(mount["mountPath"] for mount in mounts), *kept)
     mounts += [containers.volume_mount(mark)] if spec.image_volumes else []
     mounts += [] if account else [FOLDER_MOUNT | {"readOnly": True}]
     has_other_users = spec.own_users and any(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from environments.runtime import passwd, seeds
+from environments.runtime import passwd, seeds, storage
 from environments.runtime.kubernetes import users
 from environments.runtime.spec import (
     ALIAS_VARIABLE,
@@ -31,11 +31,14 @@ SERVICE_PREFIX = "service-"
 SEEDER = "seed"
 INIT_CONTAINER = "prelude"
 COPY_SHELL, COPY_PASSWD, CHOWN = "copy-shell", "copy-passwd", "chown"
-INIT_CONTAINERS = (COPY_SHELL, COPY_PASSWD, SEEDER, INIT_CONTAINER, CHOWN)
+COPY_TOOLS, COPY_VOLUMES = "copy-tools", "volumes"
+INIT_CONTAINERS = (COPY_SHELL, COPY_PASSWD, SEEDER, INIT_CONTAINER, COPY_TOOLS, COPY_VOLUMES, CHOWN)
+# A VOLUME in one of these is not kept, since Kimo or the container runtime has its own mounts there.
+RESERVED_FOLDERS = ("/kimo/", "/dev/", "/proc/", "/sys/")
 SEED_KEY = "scratch.tar.gz"
 SECRET_FILE_KEY = "secret-file"
 FROZEN_CPU = "10m"  # The least that the kernel can keep to: 1 ms in each 100.
-SCRATCH, STORE, DEBUG, ACCOUNT = "scratch", "store", "debug", "account"
+SCRATCH, STORE, DEBUG, ACCOUNT, TOOLS = "scratch", "store", "debug", "account", "tools"
 PRE_STOP = Path(__file__).with_name("pre_stop.sh").read_text()
 # The hook checks ten times a second, and keeps shells stopped for half of the grace at most.
 PRE_STOP_CHECKS_PER_GRACE_S = 5
@@ -52,6 +55,25 @@ def container_name(service: str) -> str:
 def service_name(container: str) -> str:
     """Return the name of the service that the named container runs, or "" if it is no service's."""
     return container.removeprefix(SERVICE_PREFIX) if container.startswith(SERVICE_PREFIX) else ""
+
+
+def is_own_init_container(name: str) -> bool:
+    """Return whether an init container is Kimo's, and not one that an admission webhook has added."""
+    return name in INIT_CONTAINERS or name.startswith(f"{COPY_VOLUMES}-")
+
+
+def kept_folders(spec: PodSpec, program: ProgramSpec) -> dict[str, str]:
+    """Return the name under `spec.image_volumes` of each VOLUME folder that is kept for the program."""
+    taken = {PASSWD_MOUNT["mountPath"], *(mount.folder for mount in spec.mounts)}
+    return {
+        folder: storage.image_volume_name(program.name, folder)
+        for folder in spec.volume_folders.get(program.image, ())
+        if folder not in taken and not f"{folder}/".startswith(RESERVED_FOLDERS)
+    }
+
+
+def programs_with_kept_folders(spec: PodSpec) -> list[ProgramSpec]:
+    return [program for program in (spec.main, *spec.services) if kept_folders(spec, program)]
 
 
 def volume_name(mount: Mount) -> str:
@@ -119,6 +141,8 @@ def container(spec: PodSpec, program: ProgramSpec) -> Manifest:
         mounts.append(DEBUG_MOUNT | {"readOnly": True})
     if program.image == spec.image and needs_account(spec):
         mounts.append(PASSWD_MOUNT)
+    for folder, copy in kept_folders(spec, program).items():
+        mounts.append({"name": STORE, "mountPath": folder, "subPath": f"{spec.image_volumes}/{copy}"})
     # A plain variable would hide a secret of the same name.
     plain = {"HOST": "0.0.0.0", "HOME": home, **program.env}.items()
     env = {name: value for name, value in plain if name not in (spec.secret_env or {})}

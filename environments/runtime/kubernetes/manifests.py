@@ -4,7 +4,7 @@ import base64
 from dataclasses import dataclass
 
 from environments.runtime import egress
-from environments.runtime.kubernetes import accounts, containers
+from environments.runtime.kubernetes import accounts, containers, image_volumes
 from environments.runtime.kubernetes.containers import Manifest, drop_empty
 from environments.runtime.logins import docker_config
 from environments.runtime.pod import Pod
@@ -97,6 +97,8 @@ def pod(spec: PodSpec, config: ClusterConfig, policy_uid: str = "") -> Manifest:
         volumes.append({"name": containers.ACCOUNT, "downwardAPI": {"items": [item]}})
     elif accounts.inspects_image(spec):
         volumes.append({"name": containers.ACCOUNT, "emptyDir": {}})
+    if containers.programs_with_kept_folders(spec):
+        volumes.append({"name": containers.TOOLS, "emptyDir": {}})
     optional = {
         "initContainers": _init_containers(spec, config),
         "volumes": volumes,
@@ -149,6 +151,7 @@ def _init_containers(spec: PodSpec, config: ClusterConfig) -> list[Manifest]:
         *(accounts.inspecting_containers(spec, image) if accounts.inspects_image(spec) else []),
         *([containers.seed_container(spec, image)] if spec.scratch else []),
         *([containers.init_container(spec, own)] if own else []),
+        *image_volumes.copying_containers(spec, image),
         *([accounts.chown_container(spec, image)] if spec.needs_chown else []),
     ]
 

@@ -98,7 +98,7 @@ def _container_statuses(status: Manifest) -> list[Manifest]:
     unfinished_init = [
         each
         for each in status.get("initContainerStatuses", [])
-        if each["name"] in containers.INIT_CONTAINERS
+        if containers.is_own_init_container(each["name"])
         and each.get("state", {}).get("terminated", {}).get("exitCode") != 0
     ]
     return [by_name.get(MAIN, {}), *services, *unfinished_init]

@@ -298,3 +298,9 @@ def test_a_multi_platform_image_is_pinned_to_the_configured_architecture(
     assert version["images"][0]["pinned"].endswith(entry["digest"])
     settings.ARCHITECTURE = "riscv64"
     assert "no image for linux/riscv64" in runtime.template(api, "failed", image=image)["reason"]
+
+
+@on_kubernetes
+def test_a_build_records_the_images_volumes(api, runtime, busybox_definition, no_scan):
+    version = runtime.template(api, **busybox_definition("VOLUME /data"), boot_check=False)
+    assert Template.objects.get(pk=version.id).main_image.volumes == ("/data",)

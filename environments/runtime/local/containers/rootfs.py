@@ -1,6 +1,5 @@
 """Prepares a container's files before it runs: its root, its image's volumes, and its folders' owners."""
 
-import hashlib
 import os
 import subprocess
 from collections.abc import Iterator
@@ -14,9 +13,9 @@ from environments.runtime.local.containers.ids import IdMap
 from environments.runtime.local.containers.images import UnpackedImage
 from environments.runtime.local.disks import remove_tree, used_bytes
 from environments.runtime.local.engine import Bind, CannotStart
+from environments.runtime.spec import MAX_IMAGE_VOLUMES
+from environments.runtime.storage import image_volume_name
 from kimo.core.storage.disk import Disk
-
-MAX_VOLUMES = 32
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class RootFilesystem:
         Raises OSError if the copy would exceed `limit_mib` or the free disk space.
         """
         for folder in sorted({os.path.normpath(f"/{each}") for each in self._volume_paths()}):
-            volume = store / hashlib.sha256(f"{service}:{folder}".encode()).hexdigest()[:16]
+            volume = store / image_volume_name(service, folder)
             if not volume.exists():
                 remove_tree(draft := volume.with_suffix(".part"))
                 source = self.make_folder(folder)
@@ -86,8 +85,8 @@ class RootFilesystem:
 
     def _volume_paths(self) -> list[str]:
         """Return the image's VOLUME paths other than `/`. Raises OSError if there are too many."""
-        if len(volumes := [each.strip("/") for each in self.image.config.volumes or ()]) > MAX_VOLUMES:
-            raise OSError(f"The image has more than {MAX_VOLUMES} volumes")
+        if len(volumes := [each.strip("/") for each in self.image.config.volumes or ()]) > MAX_IMAGE_VOLUMES:
+            raise OSError(f"The image has more than {MAX_IMAGE_VOLUMES} volumes")
         return [each for each in volumes if os.path.normpath(f"/{each}") != "/"]
 
 

@@ -1,0 +1,120 @@
+"""On Kubernetes, an environment keeps the VOLUME folders of its images."""
+
+import json
+import subprocess
+
+import pytest
+
+from environments.builds import skopeo
+from environments.builds.outcomes import StepFailed
+from environments.catalog.models import Template
+from environments.runtime import layouts
+from environments.runtime.kubernetes import accounts, image_volumes
+from kimo.config import builds
+from kimo.stack import programs
+from tests.cluster.node.images import BUSYBOX
+from tests.support.cluster_tests import assume
+from tests.support.needs import on_kubernetes
+from tests.support.registry import Registry, busybox_layer, layer
+from tests.support.waiting import eventually
+
+IDLE = {"command": ["sleep", "600"], "ports": [], "boot_check": False}
+
+
+@pytest.fixture
+def push(stand_in, settings, monkeypatch, tmp_path):
+    """Yield a function that pushes an image with those VOLUME folders to a registry that Kimo may read."""
+    (tmp_path / "skopeo").symlink_to(programs.container_tools()[2])
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    with Registry(tmp_path, is_private=False) as registry:
+        monkeypatch.setenv("KIMO_SOURCE_REGISTRIES", registry.host)
+        settings.SOURCE_REGISTRIES = builds.source_registries()
+        layers = [busybox_layer(), layer({"data/rows": "given\n"})]
+        yield lambda *folders: registry.push(
+            "db", layers, Env=["PATH=/bin"], Volumes={each: {} for each in folders}
+        )
+
+
+def mentions_volumes(runtime, workload):
+    (pod,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={workload.id},kimo.dev/role=main")
+    return any(word in json.dumps(pod["spec"]) for word in ("image-volumes/", "tools"))
+
+
+@on_kubernetes
+@pytest.mark.parametrize(("has_own_users", "helper"), [(True, None), (False, BUSYBOX)])
+def test_volumes_begin_with_the_images_files_and_survive_sleep(
+    api, runtime, push, settings, has_own_users, helper
+):
+    assume(user_namespaces=has_own_users)
+    settings.HELPER_IMAGE = helper or settings.HELPER_IMAGE
+    image = push("/data/", "empty", "/workspace", "/kimo/guest")
+    command = ["sh", "-c", "echo ran >>/data/rows; cp /data/rows /workspace/seen; exec sleep 600"]
+    version = runtime.template(api, image=image, services=[{"name": "db", "command": command}], **IDLE)
+    environment = runtime.settle(api.environment(template=version["name"]), "active")
+    runtime.output(environment, "echo written >>/data/rows; echo new >/empty/file")
+    eventually(lambda: runtime.output(environment, "cat seen || true") == "given\nran\n")
+
+    environment.do("suspend")
+    runtime.reconcile_until(environment, lambda: not runtime.pod(environment))
+    environment.do("wake")
+    runtime.settle(environment, "active")
+    assert runtime.output(environment, "cat /data/rows /empty/file") == "given\nwritten\nnew\n"
+    eventually(lambda: runtime.output(environment, "cat seen") == "given\nran\nran\n")
+
+    assert not mentions_volumes(runtime, runtime.settle(api.session(template=version["name"]), "running"))
+    environment.delete()
+    runtime.reconcile_until(environment, lambda: not (runtime.store / "v1" / environment.id).exists())
+
+
+@on_kubernetes
+def test_an_image_whose_config_cannot_be_read_starts_and_its_version_says_so(api, runtime, push, monkeypatch):
+    def read_all_but_config(runner, *arguments, given, read=skopeo.read):
+        if "--config" in arguments:
+            raise StepFailed("The registry is busy")
+        return read(runner, *arguments, given=given)
+
+    monkeypatch.setattr(skopeo, "read", read_all_but_config)
+    version = runtime.template(api, image=push("/data"), **IDLE)
+    assert "is not kept, since its config cannot be read: The registry" in version["steps"][1]["detail"]
+    assert not mentions_volumes(runtime, runtime.settle(api.environment(template=version["name"]), "active"))
+
+
+@on_kubernetes
+def test_a_version_that_was_stored_without_volumes_starts_as_before(api, runtime, push):
+    version = runtime.template(api, image=push("/data"), **IDLE)
+    (stored,) = Template.objects.get(pk=version.id).stored_images
+    assert stored.pop("volumes") == ["/data"]
+    Template.objects.filter(pk=version.id).update(stored_images=[stored])
+    assert not mentions_volumes(runtime, runtime.settle(api.environment(template=version["name"]), "active"))
+
+
+@on_kubernetes
+def test_too_many_volumes_fail_an_environment(api, runtime, push):
+    version = runtime.template(api, image=push(*map(str, range(40))), **IDLE)
+    environment = runtime.settle(api.environment(template=version["name"]), "failed")
+    assert "more than 32 volumes" in environment["reason"]
+
+
+def test_declared_folders_are_made_absolute_and_unusable_ones_left_out():
+    declared = dict.fromkeys(["b/", "//a", "/../a", "/", "/..", "/nul\0"])
+    assert layouts.parse_volumes(json.dumps({"config": {"Volumes": declared}}).encode()) == ("/a", "/b")
+    assert layouts.parse_volumes(b'{"config": null}') == layouts.parse_volumes(b'{"config": {}}') == ()
+    with pytest.raises(layouts.InvalidImage):
+        layouts.parse_volumes(b'{"config": {"Volumes": 1}}')
+
+
+def test_a_copy_that_fails_is_not_used_and_is_made_again(tmp_path):
+    tools, source, copy = (tmp_path / name for name in ("tools", "source", "copy"))
+    tools.mkdir()
+    source.mkdir()
+    source.chmod(0o710)
+    (source / "rows").write_bytes(bytes(2**16))
+    script = accounts.COPY_SHELL + image_volumes.COPY_TOOLS
+    subprocess.run(["sh", "-c", script, "sh", image_volumes.COPY_VOLUMES], cwd=tools, check=True)
+
+    def run(file_blocks):
+        command = ["sh", "-c", f'trap "" XFSZ; ulimit -f {file_blocks}; exec ./run "$@"', "sh", source, copy]
+        return subprocess.run(command, cwd=tools).returncode
+
+    assert (run(1), copy.exists()) == (1, False)
+    assert (run(1000), (copy / "rows").stat().st_size, copy.stat().st_mode & 0o777) == (0, 2**16, 0o710)
