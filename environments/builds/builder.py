@@ -12,12 +12,13 @@ from urllib.parse import urlsplit
 from django.conf import settings
 
 from environments.builds import skopeo, step_pods, tools
-from environments.builds.outcomes import StepFailed, StepResult, image_columns
+from environments.builds.outcomes import StepFailed, StepResult, StepWaiting, image_columns
 from environments.catalog import contexts, registries
 from environments.catalog.models import BUILT_IMAGE, PinnedImage, Template
 from environments.catalog.pods import IDLE_COMMAND
 from environments.guest import bundle
 from environments.guest.client import Guest, Location
+from environments.nodes.cluster_tests.reconciler import ensure_builds_test
 from environments.runtime import layouts, seeds
 from environments.runtime.spec import (
     BUILDER,
@@ -38,6 +39,9 @@ def build(template: Template) -> StepResult:
     if not settings.REGISTRY and settings.RUNTIME != "local":
         raise StepFailed("KIMO_REGISTRY is no longer set")
     has_sandbox = settings.RUNTIME == "kubernetes" and settings.KUBERNETES["build_runtime_class"]
+    # With KIMO_BUILD_ISOLATION=none, the operator lets staff build with no confinement at all.
+    if has_sandbox and (settings.KUBERNETES["user_namespaces"] or not template.by_staff):
+        _check_sandbox()
     argv = ["sh", SCRIPT.name, "unconfined" if template.by_staff or has_sandbox else "confined"]
     guest = step_pods.run_command(template, _pod_spec(template), argv, partial(_send_sources, template))
     with tools.open_runner(template) as runner:
@@ -45,12 +49,25 @@ def build(template: Template) -> StepResult:
         asyncio.run(_download_image(runner, guest, archive))
         layouts.unpack(archive, layout)
         layouts.check_image(layout, runner.check_can_continue)
+        volumes = () if settings.RUNTIME == "local" else layouts.read_volumes(layout)
         pinned = skopeo.push(runner, layout.name) if settings.REGISTRY else _store_locally(template, layout)
     columns = {
-        **image_columns([PinnedImage(BUILT_IMAGE, pinned)]),
+        **image_columns([PinnedImage(BUILT_IMAGE, pinned, volumes=volumes)]),
         "digest": template.definition.digest([pinned]),
     }
     return StepResult(f"{'Pushed' if settings.REGISTRY else 'Stored'} as {pinned}", columns)
+
+
+def _check_sandbox() -> None:
+    """Raise `StepFailed` if the builders' RuntimeClass has failed its test, or StepWaiting if untested."""
+    test = ensure_builds_test()
+    if test.passed is None:
+        raise StepWaiting(
+            "Kimo is still testing whether KIMO_BUILD_RUNTIME_CLASS is a sandbox. "
+            "If that takes more than a few minutes, `kimo doctor` tells the operator why"
+        )
+    if not test.passed:
+        raise StepFailed(f"The builders' sandbox has failed its test. {test.problem}")
 
 
 def _pod_spec(template: Template) -> PodSpec:

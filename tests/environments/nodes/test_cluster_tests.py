@@ -8,8 +8,10 @@ import pytest
 from django.utils import timezone
 from msgspec.structs import replace
 
+from environments.builds import builder
+from environments.builds.outcomes import StepFailed, StepWaiting
 from environments.nodes import ops
-from environments.nodes.cluster_tests import pods, policy_probe, reconciler, steps
+from environments.nodes.cluster_tests import checks, pods, policy_probe, reconciler, steps
 from environments.runtime import current
 from environments.runtime.features import ClusterFeatures
 from environments.runtime.kubernetes import events
@@ -113,6 +115,101 @@ def test_only_a_runtime_class_with_a_kernel_of_its_own_allows_root(untested, set
         nodes = [replace(node, kernel="another") for node in current.nodes().list()]
         monkeypatch.setattr(current.nodes(), "list", lambda: nodes)
         assert run("users", untested).passed
+
+
+class BuilderStarted(Exception):
+    """The build step has got as far as its pod."""
+
+
+@pytest.fixture
+def build(untested, settings, monkeypatch):
+    """Set a RuntimeClass for builders, and return a function that runs the build step up to its pod."""
+
+    def run_command(*arguments):
+        raise BuilderStarted
+
+    settings.REGISTRY = "registry.invalid/kimo"
+    settings.KUBERNETES = settings.KUBERNETES | {"build_runtime_class": untested.namespace.name}
+    current.workloads.cache_clear()
+    monkeypatch.setattr(builder.step_pods, "run_command", run_command)
+    monkeypatch.setattr(checks, "WAIT_S", 0)
+    return lambda by_staff=False: builder.build(SimpleNamespace(pk="tpl-a", by_staff=by_staff))
+
+
+def doctor_on_builds():
+    (check,) = (check for check in checks.check_cluster_tests() if check.name == "builds")
+    return check
+
+
+def run_builds_test(runtime):
+    """Run the test of builds, and wait until it has left nothing in the builders' namespace either."""
+    test = run("builds", runtime)
+    label = f"-lkimo.dev/kind={pods.KIND},kimo.dev/installation={current.workloads().config.installation}"
+    eventually(lambda: not runtime.namespace.get("pods,networkpolicies", label, "--all-namespaces"))
+    return test
+
+
+@on_kubernetes
+def test_builds_need_a_runtime_class_with_a_kernel_of_its_own(untested, build, monkeypatch):
+    with pytest.raises(StepWaiting, match="still testing whether KIMO_BUILD_RUNTIME_CLASS"):
+        build()
+    assert "Builds of a Containerfile wait for it" in doctor_on_builds().detail
+
+    name = untested.namespace.name
+    assert run_builds_test(untested).passed is False
+    with pytest.raises(StepFailed, match=f'RuntimeClass "{name}" not found'):
+        build()
+
+    manifest = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}}
+    with untested.namespace.applied(manifest | {"handler": "nvidia"}):
+        assert run_builds_test(untested).passed is False
+        for by_staff in (False, True):
+            with pytest.raises(StepFailed, match="KIMO_BUILD_RUNTIME_CLASS is no sandbox"):
+                build(by_staff)
+        assert "are refused. KIMO_BUILD_RUNTIME_CLASS is no sandbox" in doctor_on_builds().detail
+
+        # A stand-in has no sandbox, so here the node's kernel is what differs.
+        nodes = [replace(node, kernel="another") for node in current.nodes().list()]
+        monkeypatch.setattr(current.nodes(), "list", lambda: nodes)
+        assert run_builds_test(untested).passed
+    assert "has a kernel of its own" in doctor_on_builds().detail
+    with pytest.raises(BuilderStarted):
+        build()
+
+
+@on_kubernetes
+def test_a_pass_vouches_for_neither_another_build_class_nor_a_restored_cluster(untested, build, settings):
+    ops.set_up(None)
+    ClusterTest.objects.update(passed=True)
+    ops.after_restore(Restore())
+    with pytest.raises(StepWaiting):
+        build()
+
+    ClusterTest.objects.update(passed=True)
+    settings.KUBERNETES = settings.KUBERNETES | {"build_runtime_class": "another"}
+    assert "KIMO_BUILD_RUNTIME_CLASS is not" in run("builds", untested).obstacle
+    with pytest.raises(StepWaiting):
+        build()
+
+
+@on_kubernetes
+def test_without_build_isolation_only_staff_need_no_sandbox(build, settings):
+    settings.KUBERNETES = settings.KUBERNETES | {"user_namespaces": False}
+    with pytest.raises(StepWaiting):
+        build()
+    with pytest.raises(BuilderStarted):
+        build(by_staff=True)
+
+
+@on_kubernetes
+def test_with_no_build_class_builds_need_no_test(build, settings):
+    ops.set_up(None)
+    assert ClusterTest.objects.filter(name="builds").exists()
+    settings.KUBERNETES = settings.KUBERNETES | {"build_runtime_class": ""}
+    ops.set_up(None)
+    with pytest.raises(BuilderStarted):
+        build()
+    assert not ClusterTest.objects.filter(name="builds").exists()
 
 
 @on_kubernetes
