@@ -79,8 +79,8 @@ def apply_project_policy(session: Session, actor: str) -> None:
         end(session, cause, ~project_is_not_halted(), actor=actor)
     elif is_starting and (excess := quotas.explain_excess(session)):
         end(session, Cause(Reason.QUOTA_EXCEEDED, excess), actor=actor)
-    elif cause := _explain_lost_isolation(session):
-        end(session, cause, actor=actor)
+    elif lost := _explain_lost_isolation(session):
+        end(session, lost, actor=actor)
     else:
         deadlines.end_if_overdue(session, actor)
 
