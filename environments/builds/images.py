@@ -30,15 +30,11 @@ def resolve(template: Template) -> StepResult:
         for given in template.definition.given_images:
             if (name := registries.parse_image_name(given)) and registries.is_allowed_source(given):
                 try:
-                    images.append(PinnedImage(given, _pin(runner, given, *name)))
+                    image = PinnedImage(given, _pin(runner, given, *name))
+                    images.append(replace(image, volumes=_read_volumes(runner, image)))
                 except StepFailed as error:
                     raise StepFailed(f"{error}, for the image {given}") from None
-                details.append(f"{given} is {images[-1].pinned.partition('@')[2]}")
-                try:
-                    images[-1] = replace(images[-1], volumes=_read_volumes(runner, images[-1]))
-                except (StepFailed, layouts.InvalidImage) as error:
-                    cause = str(error).rstrip(".")
-                    details.append(f"Any VOLUME of it is not kept, since its config cannot be read: {cause}")
+                details.append(f"{given} is {image.pinned.partition('@')[2]}")
             else:
                 details.append(f"{given} is not pinned, since it is not in KIMO_SOURCE_REGISTRIES")
     digest = template.definition.digest([image.pinned for image in images])

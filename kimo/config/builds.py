@@ -73,11 +73,10 @@ def source_registries() -> tuple[Registry, ...]:
     def parse(value: str) -> tuple[Registry, ...]:
         if "@" in value:
             raise ValueError
-        return tuple(map(_parse_registry, value.replace(",", " ").split()))
+        return () if value == "none" else tuple(map(_parse_registry, value.replace(",", " ").split()))
 
-    default = ",".join(PUBLIC_REGISTRIES) if runtime() == "local" else ""
-    expected = "hosts with no login and commas between them, as in docker.io, ghcr.io"
-    return parse_setting("KIMO_SOURCE_REGISTRIES", default, parse, expected)
+    expected = "none, or hosts with no login and commas between them, as in docker.io, ghcr.io"
+    return parse_setting("KIMO_SOURCE_REGISTRIES", ",".join(PUBLIC_REGISTRIES), parse, expected)
 
 
 def login(name: str) -> tuple[str, str] | None:

@@ -7,7 +7,7 @@ PRIVATE = (
     *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "172.16.0.0/12"),
     *("192.0.0.0/24", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3"),
 )
-# The local runtime pulls from these, unless KIMO_SOURCE_REGISTRIES names others.
+# Kimo reads images from these, unless KIMO_SOURCE_REGISTRIES names others.
 PUBLIC_REGISTRIES = (
     *("docker.io", "ghcr.io", "quay.io", "gcr.io", "mirror.gcr.io", "registry.k8s.io", "public.ecr.aws"),
     *("mcr.microsoft.com", "registry.gitlab.com", "registry.access.redhat.com"),

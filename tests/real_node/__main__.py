@@ -29,7 +29,7 @@ def main(arguments):
         fcntl.flock(lock, fcntl.LOCK_EX)  # Only one machine runs at a time.
         # The machine's network has no route out, so all downloads come first.
         programs.fetch(*cluster.PACKAGES), programs.fetch(cluster.HELM)
-        programs.postgres(None), programs.redis()
+        programs.postgres(None), programs.redis(), programs.container_tools()
         real_node.build(folder)
         kimo_image.build(folder)
         with real_node.running(folder):

@@ -1,5 +1,9 @@
+import os
+
 import pytest
 
+from kimo.stack import programs
+from tests.cluster.real_node import HOST
 from tests.support import cluster_tests
 from tests.support.stack import Stack
 
@@ -15,9 +19,12 @@ def pytest_runtest_logreport(report):
 
 @pytest.fixture(scope="session")
 def kubernetes_stack(cluster, tmp_path_factory):
-    """Yield a `kimo up` on the real node, with default settings but for the tiers."""
+    """Yield a `kimo up` on the real node, with default settings but for the tiers and the registries."""
     namespace = cluster.namespace()
     settings = namespace.settings() | {"KIMO_TIERS": TIERS, "KIMO_ISOLATION": ""}
+    (tools := tmp_path_factory.mktemp("tools")).joinpath("skopeo").symlink_to(programs.container_tools()[2])
+    settings["PATH"] = f"{tools}:{os.environ['PATH']}"
+    settings["KIMO_SOURCE_REGISTRIES"] = f"http://{HOST}:5001/listed"
     with Stack(tmp_path_factory.mktemp("home"), **settings) as stack:
         stack.namespace = namespace
         cluster_tests.wait_for_results(stack)

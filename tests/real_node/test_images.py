@@ -67,6 +67,22 @@ def test_another_users_private_files_survive_sleep(stack):
     eventually(lambda: not stack.leftovers(environment.id))
 
 
+def test_an_images_volume_begins_with_its_files_and_survives_sleep(stack, registry):
+    layers = [busybox_layer(), layer({"data/rows": "given\n"})]
+    image = registry.push("listed/db", layers, Env=["PATH=/bin"], Volumes={"/data": {}})
+    definition = {"image": image, "registry_auth": LOGIN, "command": ["sleep", "9999"], "ports": []}
+    version = stack.api.version(**definition, boot_check=False).becomes("ready")
+    environment = stack.environment(template=version["name"]).becomes("active")
+    environment.output("echo written >>/data/rows && chown -R 999 /data && chmod 700 /data")
+    environment.do("suspend")
+    eventually(lambda: not environment.pods())
+    environment.do("wake")
+    script = "stat -c %u /data /data/rows; cat /data/rows"
+    assert environment.becomes("active").output(script) == "999\n999\ngiven\nwritten\n"
+    environment.delete()
+    eventually(lambda: not stack.leftovers(environment.id))
+
+
 def test_an_images_own_user_owns_the_templates_files_and_any_user_has_a_name(stack, registry):
     accounts = layer({"etc/passwd": "root:x:0:0::/:/bin/sh\napp:x:1234:1234::/:/bin/sh\n"})
     image = registry.push("app", [busybox_layer(), accounts], Env=["PATH=/bin"], User="app")

@@ -114,6 +114,14 @@ def test_only_a_listed_registry_is_read(settings, monkeypatch, image, parsed, is
     assert (registries.parse_image_name(image), registries.is_allowed_source(image)) == (parsed, is_readable)
 
 
+@pytest.mark.parametrize(("value", "is_readable"), [("", True), ("none", False)])
+def test_docker_hub_is_read_on_kubernetes_unless_turned_off(settings, monkeypatch, value, is_readable):
+    monkeypatch.setenv("KIMO_RUNTIME", "kubernetes")
+    monkeypatch.setenv("KIMO_SOURCE_REGISTRIES", value)
+    settings.SOURCE_REGISTRIES = builds.source_registries()
+    assert registries.is_allowed_source("postgres:17") == is_readable
+
+
 def test_the_build_script_refuses_a_tenant_where_the_cluster_has_ignored_host_users(tmp_path):
     uid_map = Path("/proc/self/uid_map")
     need(

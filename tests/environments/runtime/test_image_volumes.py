@@ -67,16 +67,15 @@ def test_volumes_begin_with_the_images_files_and_survive_sleep(
 
 
 @on_kubernetes
-def test_an_image_whose_config_cannot_be_read_starts_and_its_version_says_so(api, runtime, push, monkeypatch):
+def test_a_version_fails_if_its_images_config_cannot_be_read(api, runtime, push, monkeypatch):
     def read_all_but_config(runner, *arguments, given, read=skopeo.read):
         if "--config" in arguments:
             raise StepFailed("The registry is busy")
         return read(runner, *arguments, given=given)
 
     monkeypatch.setattr(skopeo, "read", read_all_but_config)
-    version = runtime.template(api, image=push("/data"), **IDLE)
-    assert "is not kept, since its config cannot be read: The registry" in version["steps"][1]["detail"]
-    assert not mentions_volumes(runtime, runtime.settle(api.environment(template=version["name"]), "active"))
+    version = runtime.settle(api.version(image=push("/data"), **IDLE), "failed")
+    assert "The registry is busy, for the image" in version["reason"]
 
 
 @on_kubernetes
