@@ -1,6 +1,7 @@
 """Reads a workload's pod from outside Kimo, to compare with what Kimo says."""
 
 import json
+from contextlib import contextmanager
 from datetime import datetime
 
 
@@ -8,6 +9,18 @@ def pod_of(stack, workload):
     """Return the manifest of the workload's one pod."""
     (pod,) = stack.namespace.get("pods", f"-lkimo.dev/owner={workload.id},kimo.dev/role=main")
     return pod
+
+
+@contextmanager
+def recording_pods(stack):
+    """Yield a list that, after the block, has each version that any of the stack's pods had during it."""
+    path, history = f"/api/v1/namespaces/{stack.namespace.name}/pods", []
+    start = json.loads(stack.namespace.kubectl("get", "--raw", path))["metadata"]["resourceVersion"]
+    yield history
+    events = stack.namespace.kubectl(
+        "get", "--raw", f"{path}?watch=1&timeoutSeconds=3&resourceVersion={start}"
+    )
+    history.extend(json.loads(line)["object"] for line in events.splitlines())
 
 
 def in_pod(stack, workload, script):

@@ -4,7 +4,7 @@ import json
 import re
 import socket
 
-from tests.real_node.pods import in_pod, pod_of
+from tests.real_node.pods import in_pod, pod_of, recording_pods
 from tests.support.api import APP, expect
 from tests.support.waiting import eventually
 from tests.support.workspace_files import final_snapshot_files, final_snapshot_of, snapshot_files
@@ -82,12 +82,16 @@ def test_twenty_sessions_on_the_smallest_tier_all_start(stack):
 
 
 def test_the_early_pass_comes_before_the_kubelets_probe_which_then_agrees(stack):
-    environment = stack.environment({"readiness": {"path": "/health", "period_s": 30}}).becomes("active")
-    pod = pod_of(stack, environment)
-    assert pod["metadata"]["annotations"]["kimo.dev/early-pass"] != "none"
-    assert not pod["status"]["containerStatuses"][0]["ready"]
-    assert stack.request(environment).is_success
-    eventually(lambda: pod_of(stack, environment)["status"]["containerStatuses"][0]["ready"])
+    with recording_pods(stack) as history:
+        environment = stack.environment({"readiness": {"path": "/health", "period_s": 30}}).becomes("active")
+        assert stack.request(environment).is_success
+        eventually(lambda: pod_of(stack, environment)["status"]["containerStatuses"][0]["ready"])
+    # The annotation makes the kubelet probe at once, so only the pod's history shows which came first.
+    uid = pod_of(stack, environment)["metadata"]["uid"]
+    versions = (pod for pod in history if pod["metadata"]["uid"] == uid)
+    passed = [pod for pod in versions if pod["metadata"]["annotations"]["kimo.dev/early-pass"] != "none"]
+    verdicts = [pod["status"]["containerStatuses"][0]["ready"] for pod in passed]
+    assert (verdicts[0], verdicts[-1]) == (False, True)
     assert environment.states() == ["starting", "active"]
 
 
