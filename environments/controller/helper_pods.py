@@ -47,7 +47,9 @@ class HelperResult:
     @property
     def is_blocked(self) -> bool:
         """Whether it is pending for a reason that is worth showing, such as a failed image pull."""
-        return self.status == Status.PENDING and self.pod is not None and self.pod.has_problem
+        # A kubelet reports a command's clean exit some seconds before it reports that the pod has succeeded.
+        has_problem = self.pod is not None and self.pod.has_problem and self.pod.exit_code != 0
+        return self.status == Status.PENDING and has_problem
 
     @property
     def message(self) -> str:

@@ -149,6 +149,11 @@ def test_run_only(fake, spec, pods, pod, calls):
     {
         "routine-start": (PENDING, False, "The pod is being set up"),
         "no-node": (UNSCHEDULABLE, True, "No node can take the pod (Unschedulable)"),
+        "exited-before-its-phase-says-so": (
+            replace(PENDING, phase=Phase.RUNNING, reason="Completed", exit_code=0),
+            False,
+            "The command exited with code 0",
+        ),
         "failed-with-logs": (FAILED, False, "The command exited with code 1. No space left"),
         "failed-before-running": (NO_IMAGE, False, "The image cannot be pulled (ErrImagePull: not found)"),
         "lost-by-its-node": (EVICTED, False, "The pod was evicted (The node was low on memory)"),

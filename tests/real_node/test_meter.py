@@ -54,8 +54,9 @@ def test_a_spend_cap_ends_a_session(stack):
 def test_the_doctor_hears_the_meter_writes_to_the_claim_and_finds_no_policy_enforced(stack):
     report = Cli(stack.api.origin, stack.api.key).json("doctor")
     statuses = {check["name"]: check["status"] for check in report["checks"]}
-    assert [statuses[name] for name in ("meters", "claim", "users", "objects")] == ["ok"] * 4, report
-    assert statuses["policies"] == "warning", report
+    complaints = "\n".join(each["detail"] for each in report["checks"] if each["status"] != "ok")
+    assert [statuses[name] for name in ("meters", "claim", "users", "objects")] == ["ok"] * 4, complaints
+    assert statuses["policies"] == "warning", complaints
     stranger = stack.api.with_new_key(organization=stack.api.create("organizations", name="Second")["id"])
     template = stranger.create("templates", name="theirs")["name"]
     assert status_and_code(stranger.post("sessions", json={"template": template})) == (

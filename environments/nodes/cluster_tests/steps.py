@@ -137,7 +137,7 @@ def _wait_for(helper: HelperResult, *, if_late: bool | None = None) -> Conclusio
     if pod and timezone.now() - pod.created_at > pod_actions.start_timeout() + COMMAND_TIMEOUT:
         is_telling = not (helper.succeeded or _is_unrelated(helper))
         return Conclusion(if_late if is_telling else None, f"Its pod did not finish in time. {reason}")
-    is_routine = reason == helper_pods.BEING_MADE or (pod and not pod.has_problem)
+    is_routine = reason == helper_pods.BEING_MADE or (pod and not helper.is_blocked)
     return Waiting("" if is_routine or helper.succeeded else reason)
 
 
