@@ -31,7 +31,7 @@ def copying_containers(spec: PodSpec, helper_image: str) -> list[Manifest]:
 
 def _copying_container(spec: PodSpec, program: ProgramSpec) -> Manifest:
     """Return the container that copies a program's folders. If it can be root, files keep their owners."""
-    store, command = Mount("IMAGE_VOLUMES", spec.image_volumes), [f"{FOLDER}/run"]
+    store, command = Mount("KIMO_VOLUMES", spec.image_volumes), [f"{FOLDER}/run"]
     for folder, copy in containers.kept_folders(spec, program).items():
         command += [folder, f"{store.folder}/{copy}"]
     name = f"{containers.COPY_VOLUMES}-{program.name}" if program.name else containers.COPY_VOLUMES
