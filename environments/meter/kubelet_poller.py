@@ -85,7 +85,7 @@ class KubeletPoller:
         run_in_background: Callable[[Callable[[], None]], None] = _start_thread,
     ) -> None:
         self._kubelet, self._clock, self._run_in_background = kubelet, clock, run_in_background
-        self._stats_due_at, self._stats_work = -math.inf, True
+        self._stats_due_at, self._are_stats_readable = -math.inf, True
         self._tracked: dict[RunningCommand, TrackedCommand] = {}
         self._awaits_end = False
         self._date_offset: ClockOffset | None = None
@@ -143,11 +143,11 @@ class KubeletPoller:
         try:
             creation_times = self._kubelet.list_creation_times()
         except RuntimeUnavailable as error:
-            if self._stats_work:
+            if self._are_stats_readable:
                 log.warning("A kubelet's stats cannot be read, so some charges will be late: %s", error)
-            self._stats_work = False
+            self._are_stats_readable = False
         else:
-            self._stats_work = True
+            self._are_stats_readable = True
             for tracked, start in doubts:
                 tracked.note_stats(start, creation_times.get(start.pod_uid), asked_at)
         finally:

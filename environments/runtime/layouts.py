@@ -188,6 +188,7 @@ def parse_volumes(document: bytes) -> tuple[str, ...]:
 
     It leaves out `/` and unusable paths, and stops at one more than MAX_IMAGE_VOLUMES.
     """
+    # `parse` would refuse a config that has a label such as "Size", which is harmless here.
     try:
         config = msgspec.json.decode(document[:MAX_JSON_BYTES], type=VolumesDocument).config
     except (msgspec.DecodeError, ValueError, RecursionError):

@@ -48,11 +48,11 @@ def chown_container(spec: PodSpec, helper_image: str) -> Manifest:
     account, stored = users.main_account(spec), [mount for mount in spec.mounts if not mount.read_only]
     mounts = [containers.workspace_mount(spec)] if spec.scratch is not None else []
     mounts += map(containers.volume_mount, stored)
-    mark = Mount("STATE", spec.image_volumes)
+    state = Mount("STATE", spec.image_volumes)
     # A pod's only user also gets the VOLUME folders, which an image's other users may have filled.
-    kept = [mark.folder] if containers.programs_with_kept_folders(spec) and not spec.own_users else []
+    kept = [state.folder] if containers.programs_with_kept_folders(spec) and not spec.own_users else []
     command = ("sh", "-c", CHOWN, "sh", *(mount["mountPath"] for mount in mounts), *kept)
-    mounts += [containers.volume_mount(mark)] if spec.image_volumes else []
+    mounts += [containers.volume_mount(state)] if spec.image_volumes else []
     mounts += [] if account else [FOLDER_MOUNT | {"readOnly": True}]
     has_other_users = spec.own_users and any(
         each.user != spec.user or (each.user is None and each.image != spec.image) for each in spec.services
@@ -62,7 +62,7 @@ def chown_container(spec: PodSpec, helper_image: str) -> Manifest:
         "TAKES_ALL": "" if spec.own_users else "1",
         "IS_SHARED": "1" if has_other_users else "",
         "IS_NEW": "1" if spec.fills_workspace else "",
-        "MARK": f"{mark.folder}/given-to-root" if spec.image_volumes else "",
+        "MARK": f"{state.folder}/given-to-root" if spec.image_volumes else "",
     }
     container = containers.base(spec, containers.CHOWN, helper_image, command, env, users.FILE_CAPABILITIES)
     return containers.run_as(container, (0, 0)) | {"volumeMounts": mounts}
