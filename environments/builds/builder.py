@@ -49,7 +49,7 @@ def build(template: Template) -> StepResult:
         asyncio.run(_download_image(runner, guest, archive))
         layouts.unpack(archive, layout)
         layouts.check_image(layout, runner.check_can_continue)
-        volumes = () if settings.RUNTIME == "local" else layouts.read_volumes(layout)
+        volumes = None if settings.RUNTIME == "local" else layouts.read_volumes(layout)
         pinned = skopeo.push(runner, layout.name) if settings.REGISTRY else _store_locally(template, layout)
     columns = {
         **image_columns([PinnedImage(BUILT_IMAGE, pinned, volumes=volumes)]),

@@ -83,10 +83,10 @@ def sign(template: Template) -> StepResult:
     return StepResult(f"Signed, and verified. The signature is in {repository}", image_columns(images))
 
 
-def _read_volumes(runner: tools.ToolRunner, image: PinnedImage) -> tuple[str, ...]:
-    """Return the image's VOLUME folders from its registry. The local runtime reads them for itself."""
+def _read_volumes(runner: tools.ToolRunner, image: PinnedImage) -> tuple[str, ...] | None:
+    """Return the image's VOLUME folders from its registry, or None on the local runtime, which reads them."""
     if settings.RUNTIME == "local":
-        return ()
+        return None
     arguments = ("--config", "--raw", f"docker://{image.pinned}")
     return layouts.parse_volumes(skopeo.read(runner, "inspect", *arguments, given=image.given))
 

@@ -54,8 +54,8 @@ class PinnedImage(Struct, frozen=True):
     """Its /etc/passwd, as read at the boot step on Kubernetes."""
     account: tuple[int, int] | None = None
     """The user and group ids of its USER, if that step has run it as that user."""
-    volumes: tuple[str, ...] = ()
-    """Its VOLUME folders, as read at the build or resolve step on Kubernetes."""
+    volumes: tuple[str, ...] | None = None
+    """Its VOLUME folders, or None unless the build or resolve step has read them, on Kubernetes."""
 
     @property
     def signed(self) -> bool:
@@ -90,6 +90,8 @@ class Template(Leased):
 
     stored_steps = models.JSONField(default=list)
     stored_images = models.JSONField(default=list)
+    found_volumes = models.JSONField(default=dict, db_default={})
+    """The VOLUME folders that pods have found in images whose config Kimo has not read, by program."""
     starting_snapshot_id = models.CharField(max_length=32, blank=True)
     progress = models.JSONField(default=dict)
     """The saved state from which the running build step resumes."""

@@ -6,14 +6,13 @@ from django.conf import settings
 from msgspec.structs import replace
 
 from billing.tiers import get_tier
-from environments.catalog import grants, isolation, registries, trust
+from environments.catalog import grants, image_volumes, isolation, registries, trust
 from environments.catalog.definition import Readiness, ServiceDefinition, ServiceReadiness
 from environments.catalog.models import BUILT_IMAGE, Template
 from environments.guest import bundle
 from environments.runtime import current, passwd, storage
 from environments.runtime.egress import without_private
 from environments.runtime.spec import (
-    MAX_IMAGE_VOLUMES,
     USER_ID,
     WORKSPACE_FOLDER,
     Limits,
@@ -69,7 +68,7 @@ def pod_spec(
         has_template_files=bool(definition.files or definition.archive or definition.setup),
         services=tuple(_service_spec(service, template) for service in definition.services),
         image_volumes=storage.image_volumes(ref.owner.id) if workspace else "",
-        volume_folders=_volume_folders(template) if workspace else {},
+        volume_folders=image_volumes.known_folders(template) if workspace else {},
         user=_choose_user(definition.user, has_image=definition.has_image),
         capabilities=definition.capabilities,
         egress=definition.egress if template.by_staff else without_private(definition.egress),
@@ -123,14 +122,6 @@ def _image_passwd(template: Template) -> str:
     if not template.definition.has_image:
         return passwd.DEFAULT_PASSWD
     return template.main_image.passwd if template.main_image else ""
-
-
-def _volume_folders(template: Template) -> dict[str, tuple[str, ...]]:
-    """Return the known VOLUME folders of each of the template's images. Raises Invalid for too many."""
-    for image in template.image_list:
-        if len(image.volumes) > MAX_IMAGE_VOLUMES:
-            raise Invalid(f"The image {image.pinned} has more than {MAX_IMAGE_VOLUMES} volumes.")
-    return {image.pinned: image.volumes for image in template.image_list if image.volumes}
 
 
 def _service_spec(service: ServiceDefinition, template: Template) -> ProgramSpec:

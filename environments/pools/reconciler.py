@@ -13,6 +13,7 @@ from django.db.models import F
 from django.utils import timezone
 from msgspec.structs import replace
 
+from environments.catalog import image_volumes
 from environments.catalog.pods import seed_pod_spec
 from environments.controller import guests, helper_pods, pod_actions
 from environments.nodes.models import is_closed
@@ -98,6 +99,12 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
                 state=State.READY, run=run_id(pod), guest_contact=contact, ready_at=timezone.now()
             )
             return
+    if pod and pod.unknown_volumes:
+        # Without a back-off, an image that reports the same folders each time would make spares forever.
+        if not image_volumes.record_found(template, pod.unknown_volumes):
+            raise SpareStartFailed("It was made before its image's VOLUME folders were known")
+        spare.update_if_current(state=State.DROPPED)
+        return
     age = timezone.now() - spare.created_at
     # The age includes the image pull, so it proves a crash loop only together with several restarts.
     keeps_crashing = pod and pod.crash_looping and pod.restarts >= 3 and age > pod_actions.CRASH_LOOP_LIMIT

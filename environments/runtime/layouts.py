@@ -9,7 +9,7 @@ import re
 import shutil
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -184,16 +184,20 @@ def read_volumes(folder: Path) -> tuple[str, ...]:
 
 
 def parse_volumes(document: bytes) -> tuple[str, ...]:
-    """Return the VOLUME folders in an image's config as sorted absolute paths. Raises InvalidImage.
-
-    It leaves out `/` and unusable paths, and stops at one more than MAX_IMAGE_VOLUMES.
-    """
+    """Return the VOLUME folders in an image's config, as `clean_volumes` does. Raises InvalidImage."""
     # `parse` would refuse a config that has a label such as "Size", which is harmless here.
     try:
         config = msgspec.json.decode(document[:MAX_JSON_BYTES], type=VolumesDocument).config
     except (msgspec.DecodeError, ValueError, RecursionError):
         raise InvalidImage(f"{INVALID_IMAGE}: its config is malformed") from None
-    declared = (config.volumes if config else None) or {}
+    return clean_volumes((config.volumes if config else None) or {})
+
+
+def clean_volumes(declared: Iterable[str]) -> tuple[str, ...]:
+    """Return an image's VOLUME folders as sorted absolute paths.
+
+    It leaves out `/` and unusable paths, and stops at one more than MAX_IMAGE_VOLUMES.
+    """
     usable = (each for each in declared if each.isprintable() and len(each) < MAX_PATH_CHARACTERS)
     folders = {posixpath.normpath(f"/{each.strip('/')}") for each in usable} - {"/"}
     return tuple(sorted(folders)[: MAX_IMAGE_VOLUMES + 1])

@@ -78,6 +78,8 @@ class Pod(Struct, frozen=True, kw_only=True):
     awaited_snapshot: str = field(default="", name="awaits")
     """The id of the snapshot that the running init container waits to be sent."""
     init_error: str = field(default="", name="prelude_error")
+    unknown_volumes: dict[str, tuple[str, ...]] = {}
+    """The VOLUME folders that its spec lacked, by program. Such a pod never starts, and must be replaced."""
     progress: str = ""
     """How far the pull of an image has come."""
     warning: str = ""

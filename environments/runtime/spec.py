@@ -153,6 +153,14 @@ class ProgramSpec(Struct, frozen=True, kw_only=True):
     user: int | None = None
 
 
+class VolumeFolders(Struct, frozen=True):
+    """The VOLUME folders that an image is known to have."""
+
+    paths: tuple[str, ...] = ()
+    is_complete: bool = True
+    """Whether they come from the image's config. If not, the pod checks for others before it starts."""
+
+
 class SecretFile(Struct, frozen=True):
     """A read-only file outside the workspace, which only the main command gets."""
 
@@ -195,8 +203,8 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     services: tuple[ProgramSpec, ...] = ()
     image_volumes: str = ""
     """A folder of the shared volume, in which the images' VOLUME folders are kept."""
-    volume_folders: dict[str, tuple[str, ...]] = {}
-    """The known VOLUME folders of each image, by its name. The local runtime reads them from the image."""
+    volume_folders: dict[str, VolumeFolders] = {}
+    """The VOLUME folders of each program, by its name. The local runtime reads them from the image."""
     user: int | None = None
     """None means the image's own, or USER_ID in a Kubernetes pod that has no users of its own."""
     own_users: bool | None = None

@@ -67,9 +67,10 @@ def test_another_users_private_files_survive_sleep(stack):
     eventually(lambda: not stack.leftovers(environment.id))
 
 
-def test_an_images_volume_begins_with_its_files_and_survives_sleep(stack, registry):
+@pytest.mark.parametrize("repository", ["listed/db", "unlisted/db"])
+def test_an_images_volume_begins_with_its_files_and_survives_sleep(stack, registry, repository):
     layers = [busybox_layer(), layer({"data/rows": "given\n"})]
-    image = registry.push("listed/db", layers, Env=["PATH=/bin"], Volumes={"/data": {}})
+    image = registry.push(repository, layers, Env=["PATH=/bin"], Volumes={"/data": {}})
     definition = {"image": image, "registry_auth": LOGIN, "command": ["sleep", "9999"], "ports": []}
     version = stack.api.version(**definition, boot_check=False).becomes("ready")
     environment = stack.environment(template=version["name"]).becomes("active")

@@ -91,9 +91,11 @@ def _starting_step(environment: Environment, pod: Pod | None, in_use: bool, now:
         return EnvironmentStep.SUSPEND_IDLE
     if pod and not pod.terminating_since:
         is_updating = environment.last_update and environment.last_update.is_transitional
-        has_run = pod.is_running or pod.restarts or pod.ended
+        has_run = pod.is_running or pod.restarts or pod.ended or pod.unknown_volumes
         if has_run and not is_updating and now - environment.changed_at > never_ready_limit():
             return EnvironmentStep.GIVE_UP
+        if pod.unknown_volumes:
+            return EnvironmentStep.REPLACE
         age = now - pod.created_at
         if (pod.crash_looping and age > CRASH_LOOP_LIMIT) or (pod.ended and age > REPLACE_ENDED_AFTER):
             return EnvironmentStep.REPLACE

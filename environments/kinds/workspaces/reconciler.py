@@ -6,6 +6,7 @@ from functools import partial
 from django.db import transaction
 from django.utils import timezone
 
+from environments.catalog import image_volumes
 from environments.controller import pod_actions
 from environments.controller.guests import GuestFailed
 from environments.kinds.workspaces import busy, jobs, pod_sync, snapshotting, timers, update_reconciler
@@ -88,6 +89,8 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
         environment.update_if_changed(busy=None)
     elif environment.state == State.ACTIVE and pod and pod.is_running and not environment.project.halt_reason:
         in_use = busy.is_busy(environment, pod)
+    if pod and pod.unknown_volumes:
+        image_volumes.record_found(environment.started_template, pod.unknown_volumes)
     node = _node_to_leave(pod)
     step = next_step(environment, pod, in_use=in_use, must_move=bool(node), now=timezone.now())
     environment.update_if_changed(problem=next_problem(environment, pod, step))

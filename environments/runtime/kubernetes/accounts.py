@@ -50,7 +50,8 @@ def chown_container(spec: PodSpec, helper_image: str) -> Manifest:
     mounts += map(containers.volume_mount, stored)
     state = Mount("STATE", spec.image_volumes)
     # A pod's only user also gets the VOLUME folders, which an image's other users may have filled.
-    kept = [state.folder] if containers.programs_with_kept_folders(spec) and not spec.own_users else []
+    keeps_folders = any(containers.kept_folders(spec, program) for program in (spec.main, *spec.services))
+    kept = [state.folder] if keeps_folders and not spec.own_users else []
     command = ("sh", "-c", CHOWN, "sh", *(mount["mountPath"] for mount in mounts), *kept)
     mounts += [containers.volume_mount(state)] if spec.image_volumes else []
     mounts += [] if account else [FOLDER_MOUNT | {"readOnly": True}]

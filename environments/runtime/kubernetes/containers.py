@@ -23,6 +23,7 @@ from environments.runtime.spec import (
     PodSpec,
     Probe,
     ProgramSpec,
+    VolumeFolders,
 )
 
 Manifest = dict[str, Any]
@@ -67,13 +68,9 @@ def kept_folders(spec: PodSpec, program: ProgramSpec) -> dict[str, str]:
     taken = {PASSWD_MOUNT["mountPath"], *(mount.folder for mount in spec.mounts)}
     return {
         folder: storage.image_volume_name(program.name, folder)
-        for folder in spec.volume_folders.get(program.image, ())
+        for folder in spec.volume_folders.get(program.name, VolumeFolders()).paths
         if folder not in taken and not f"{folder}/".startswith(RESERVED_FOLDERS)
     }
-
-
-def programs_with_kept_folders(spec: PodSpec) -> list[ProgramSpec]:
-    return [program for program in (spec.main, *spec.services) if kept_folders(spec, program)]
 
 
 def volume_name(mount: Mount) -> str:

@@ -97,7 +97,7 @@ def pod(spec: PodSpec, config: ClusterConfig, policy_uid: str = "") -> Manifest:
         volumes.append({"name": containers.ACCOUNT, "downwardAPI": {"items": [item]}})
     elif accounts.inspects_image(spec):
         volumes.append({"name": containers.ACCOUNT, "emptyDir": {}})
-    if containers.programs_with_kept_folders(spec):
+    if image_volumes.programs_to_prepare(spec):
         volumes.append({"name": containers.TOOLS, "emptyDir": {}})
     optional = {
         "initContainers": _init_containers(spec, config),

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from environments.runtime.kubernetes import containers, early_pass, manifests
+from environments.runtime.kubernetes import containers, early_pass, image_volumes, manifests
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.kubernetes.cpu_limit import explain_freeze_problem, has_frozen_cpu
 from environments.runtime.pod import (
@@ -61,6 +61,10 @@ def read_pod(manifest: Manifest) -> Pod:
         terminating_since=_terminating_since(metadata),
     )
     pod = _with_init_status(pod, statuses, annotations)
+    for each in list(statuses):
+        if unknown := image_volumes.read_unknown_volumes(each.get("name", ""), _last_exit(each)):
+            pod = replace(pod, unknown_volumes=unknown)
+            statuses.remove(each)  # Its exit is a report, and no failure of the workload.
     views = [_container_view(pod, status, each, conditions.get("PodScheduled")) for each in statuses]
     is_ready = conditions.get("Ready", {}).get("status") == "True" or _has_passed_early(manifest)
     return replace(merge_container_views(views), ready=is_ready)

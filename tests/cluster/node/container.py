@@ -6,6 +6,8 @@ import itertools
 import json
 import os
 import re
+import secrets
+import shutil
 import signal
 from contextlib import closing, suppress
 from datetime import UTC, datetime
@@ -35,8 +37,9 @@ class Container:
         self.pod, self.name, self.group, self.process = pod, name, group, None
         self.log, self.previous_log, self.created_at = Log(), None, None
         self.scratch = pod.folder / f"tmp-{name}"
+        self.termination_log = pod.folder / f"termination-log-{name}"
         self.cgroup = MemoryCgroup(pod.folder / f"cgroup-{name}", kills_group=pod.node.oom_kills != "process")
-        self.resources = self.spec.get("resources", {})
+        self.resources, self.probe_now = self.spec.get("resources", {}), asyncio.Event()
         self.status = {
             "name": name,
             "image": self.spec["image"],
@@ -173,6 +176,7 @@ class Container:
         words += ["--bind", "/proc", "/proc"] if shared else ["--unshare-pid", "--proc", "/proc"]
         words += ["--dev", "/dev", "--dir", "/sys", "--bind", str(self.scratch), "/tmp", *image.mounts]
         words += self.cgroup.mount_options(self.limit("memory"))
+        words += ["--bind", str(self.termination_log), "/dev/termination-log", *self._image_volumes(image)]
         for mount in self.spec.get("volumeMounts", []):
             source = await self._volume(mount["name"]) / mount.get("subPath", "")
             if self.pod.removed.is_set():
@@ -182,6 +186,16 @@ class Container:
             words += ["--ro-bind" if mount.get("readOnly") else "--bind", str(source), mount["mountPath"]]
         words += ["--chdir", self.spec.get("workingDir", image.working_dir)]
         return words + [word for pair in self.env.items() for word in ("--setenv", *pair)]
+
+    def _image_volumes(self, image):
+        """Yield bwrap's options for each VOLUME that the pod does not mount, laid out as containerd does."""
+        mounted = {mount["mountPath"] for mount in self.spec.get("volumeMounts", [])}
+        for path in sorted(image.volumes.keys() - mounted):
+            folder = self.pod.folder / "containers" / self.name / "volumes" / secrets.token_hex(32)
+            folder.mkdir(parents=True)
+            if image.volumes[path].is_dir():
+                shutil.copytree(image.volumes[path], folder, symlinks=True, dirs_exist_ok=True)
+            yield from ("--bind", str(folder), path)
 
     async def _volume(self, name):
         volume = next(each for each in self.pod.spec["volumes"] if each["name"] == name)
@@ -208,6 +222,7 @@ class Container:
     async def _run_once(self, restarts):
         self.previous_log, self.log = (self.log if restarts else None), Log()
         self.created_at = now()
+        self.termination_log.write_bytes(b"")
         output, theirs = os.pipe()
         with open(os.devnull) as nothing:  # noqa: PTH123
             self.process = await self.execute(
@@ -227,9 +242,8 @@ class Container:
         reason = "OOMKilled" if self.out_of_memory else "Error" if code else "Completed"
         ending = {"exitCode": code, "reason": reason, "startedAt": started_at, "finishedAt": now()}
         includes_log = code and self.spec.get("terminationMessagePolicy") == "FallbackToLogsOnError"
-        return ending | (
-            {"message": bytes(self.log)[-2048:].decode(errors="replace")} if includes_log else {}
-        )
+        message = self.termination_log.read_bytes()[-4096:] or (includes_log and bytes(self.log)[-2048:])
+        return ending | ({"message": message.decode(errors="replace")} if message else {})
 
     async def _collect_log(self, descriptor):
         await self.log.fill(await reader_of(descriptor))
@@ -273,7 +287,9 @@ class Container:
             failures = 0 if passed else failures + 1
             if passed or failures >= probe["failureThreshold"]:
                 self.report(ready=passed)
-            await asyncio.sleep(probe["periodSeconds"])
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.probe_now.wait(), probe["periodSeconds"])
+            self.probe_now.clear()
 
     async def _passes(self, probe):
         if "exec" in probe:

@@ -5,6 +5,7 @@ pulled.
 """
 
 import io
+import os
 import re
 import shutil
 import subprocess
@@ -36,6 +37,8 @@ class Image:
     cmd: list = field(default_factory=lambda: ["sh"])
     working_dir: str = "/"
     account: tuple = (0, 0)
+    volumes: dict = field(default_factory=dict)
+    """Each VOLUME, and the folder of the unpacked image that it begins as."""
 
 
 pulled = {}
@@ -120,6 +123,10 @@ async def _download(registry, repository, reference, login, cache):
         config.get("Cmd", []),
         config.get("WorkingDir") or "/",
         _account(root, config.get("User") or "0"),
+        {
+            os.path.normpath(f"/{each}".replace("//", "/")): root / each.strip("/")
+            for each in config.get("Volumes", ())
+        },
     )
 
 

@@ -16,6 +16,8 @@ from tests.cluster.node.sandbox import Sandbox
 from tests.cluster.node.stats import PodStats
 
 RETRY_S = 2
+# A kubelet reports a pod's last exit at once, and its final phase only once the sandbox has stopped.
+FINAL_PHASE_DELAY_S = 0.1
 
 
 class Pod:
@@ -41,6 +43,10 @@ class Pod:
     def update(self, manifest):
         if manifest["spec"] != self.spec:
             self.changed.set()
+        if manifest["metadata"].get("annotations") != self.manifest["metadata"].get("annotations"):
+            for container in self.containers.values():  # A kubelet probes those that are not ready again.
+                if not container.status["ready"]:
+                    container.probe_now.set()
         self.manifest = manifest
         if "deletionTimestamp" in manifest["metadata"]:
             self.deleted.set()
@@ -82,6 +88,7 @@ class Pod:
             self.failure = "UnsupportedField", f"The stand-in node does not understand {', '.join(unknown)}"
         elif not await self.wait_for_deletion(self.node.start_delay_s) and await self._set_up():
             await self._run_containers()
+            await self.wait_for_deletion(FINAL_PHASE_DELAY_S)
         self.ended = True
         self.changed.set()
         for pod in self.node.pods.values():  # There may be room for a resize now.

@@ -41,24 +41,26 @@ def mentions_volumes(runtime, workload):
 
 
 @on_kubernetes
+@pytest.mark.parametrize("is_listed", [True, False])
 @pytest.mark.parametrize(("has_own_users", "helper"), [(True, None), (False, BUSYBOX)])
 def test_volumes_begin_with_the_images_files_and_survive_sleep(
-    api, runtime, push, settings, has_own_users, helper
+    api, runtime, push, settings, has_own_users, helper, is_listed
 ):
+    settings.SOURCE_REGISTRIES = settings.SOURCE_REGISTRIES if is_listed else ()
     assume(user_namespaces=has_own_users)
     settings.HELPER_IMAGE = helper or settings.HELPER_IMAGE
-    image = push("/data/", "empty", "/workspace", "/kimo/guest")
+    image = push("/data/", "em pty\\040", "/workspace", "/kimo/guest")
     command = ["sh", "-c", "echo ran >>/data/rows; cp /data/rows /workspace/seen; exec sleep 600"]
     version = runtime.template(api, image=image, services=[{"name": "db", "command": command}], **IDLE)
     environment = runtime.settle(api.environment(template=version["name"]), "active")
-    runtime.output(environment, "echo written >>/data/rows; echo new >/empty/file")
+    runtime.output(environment, "echo written >>/data/rows; cd /em*040; echo new >file")
     eventually(lambda: runtime.output(environment, "cat seen || true") == "given\nran\n")
 
     environment.do("suspend")
     runtime.reconcile_until(environment, lambda: not runtime.pod(environment))
     environment.do("wake")
-    runtime.settle(environment, "active")
-    assert runtime.output(environment, "cat /data/rows /empty/file") == "given\nwritten\nnew\n"
+    assert not runtime.settle(environment, "active")["problem"]
+    assert runtime.output(environment, "cat /data/rows /em*040/file") == "given\nwritten\nnew\n"
     eventually(lambda: runtime.output(environment, "cat seen") == "given\nran\nran\n")
 
     assert not mentions_volumes(runtime, runtime.settle(api.session(template=version["name"]), "running"))
@@ -79,16 +81,39 @@ def test_a_version_fails_if_its_images_config_cannot_be_read(api, runtime, push,
 
 
 @on_kubernetes
-def test_a_version_that_was_stored_without_volumes_starts_as_before(api, runtime, push):
+def test_a_version_that_was_stored_without_volumes_finds_them(api, runtime, push):
     version = runtime.template(api, image=push("/data"), **IDLE)
     (stored,) = Template.objects.get(pk=version.id).stored_images
     assert stored.pop("volumes") == ["/data"]
     Template.objects.filter(pk=version.id).update(stored_images=[stored])
+    environment = runtime.settle(api.environment(template=version["name"]), "active")
+    runtime.output(environment, "echo written >>/data/rows")
+    (kept,) = (runtime.store / "v1" / environment.id / "image-volumes").iterdir()
+    assert (kept / "rows").read_text() == "given\nwritten\n"
+
+
+@on_kubernetes
+def test_a_spare_that_finds_volumes_is_replaced_by_one_that_keeps_them(api, runtime, push, settings):
+    settings.SOURCE_REGISTRIES = ()
+    version = runtime.template(api, image=push("/data"), pool_size=1, pool_for="environments", **IDLE)
+    runtime.fill_pools(1)
+    environment = runtime.settle(api.environment(template=version["name"]), "active")
+    assert environment["start"] == "warm"
+    runtime.output(environment, "echo written >>/data/rows")
+    (kept,) = (runtime.store / "v1" / environment.id / "image-volumes").iterdir()
+    assert (kept / "rows").read_text() == "given\nwritten\n"
+
+
+@on_kubernetes
+def test_an_image_that_is_known_to_have_no_volumes_needs_no_init_container(api, runtime, push):
+    version = runtime.template(api, image=push(), **IDLE)
     assert not mentions_volumes(runtime, runtime.settle(api.environment(template=version["name"]), "active"))
 
 
 @on_kubernetes
-def test_too_many_volumes_fail_an_environment(api, runtime, push):
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_too_many_volumes_fail_an_environment(api, runtime, push, settings, is_listed):
+    settings.SOURCE_REGISTRIES = settings.SOURCE_REGISTRIES if is_listed else ()
     version = runtime.template(api, image=push(*map(str, range(40))), **IDLE)
     environment = runtime.settle(api.environment(template=version["name"]), "failed")
     assert "more than 32 volumes" in environment["reason"]

@@ -86,6 +86,15 @@ def test_a_spare_with_no_row_keeps_its_claim_if_it_may_have_been_used(api, runti
     assert claims() == {spare_id}
 
 
+def test_a_spare_with_no_row_loses_its_claim_if_it_never_started(api, runtime, settings):
+    settings.DEFAULT_IMAGE = "example.org/absent:1"
+    api.template(pool_size=1, command=[], ports=[])
+    eventually(lambda: reconcile_pools() or claims())
+    (spare_id,) = claims()
+    Spare.objects.all().delete()
+    eventually(lambda: delete_orphans("session", spare_id) or not claims())
+
+
 def test_instances_run_and_environments_are_refused_with_the_reason(api, runtime):
     instance = runtime.settle(api.instance(), "Running")
     refusals = [

@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -70,8 +71,10 @@ def test_a_new_pod_serves_before_its_kubelet_probes_again_and_only_once_it_liste
         pod = next(pod for _, notice in zip(range(15), notices) for pod in notice.pods if pod.serving)  # noqa: B905
     assert "listening" in workloads.logs(pod, 9)
     assert workloads.list(pod_spec.ref.owner.id)[0].serving
-    (seen,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={pod_spec.ref.owner.id}")
-    assert not seen["status"]["containerStatuses"][0]["ready"]
+    # The kubelet's next probe is five minutes away, but the annotation makes it probe at once.
+    find = partial(runtime.namespace.get, "pods", f"-lkimo.dev/owner={pod_spec.ref.owner.id}")
+    assert find()[0]["metadata"]["annotations"][manifests.EARLY_PASS] != "none"
+    eventually(lambda: find()[0]["status"]["containerStatuses"][0]["ready"])
 
 
 def test_an_early_pass_counts_only_for_the_unready_period_that_it_names():
