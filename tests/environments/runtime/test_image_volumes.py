@@ -127,6 +127,28 @@ def test_declared_folders_are_made_absolute_and_unusable_ones_left_out():
         layouts.parse_volumes(b'{"config": {"Volumes": 1}}')
 
 
+@pytest.mark.parametrize(
+    ("source", "folder", "rest", "expected"),
+    [
+        ("/var/lib/docker/volumes/1f/_data", "/data", "rw - ext4 /dev/vda rw", True),
+        (
+            "/var/lib/kubelet/pods/1f/volumes/kubernetes.io~empty-dir/a",
+            "/data",
+            "rw - ext4 /dev/vda rw",
+            False,
+        ),
+        ("/", "/usr", "rw,noatime - 9p none rw", True),
+        ("/", "/usr", "ro - 9p none ro", False),
+        ("/", "/", "rw - 9p none rw", False),
+        ("/1f-hosts", "/etc/passwd", "rw - virtiofs none rw", False),
+        ("/", "/tmp", "rw - tmpfs none rw", False),
+    ],
+)
+def test_only_a_container_runtimes_mount_of_a_volume_counts_as_one(source, folder, rest, expected):
+    script = image_volumes.CHECK_VOLUMES + 'is_image_volume "$@"'
+    assert (subprocess.run(["sh", "-c", script, "sh", source, folder, rest]).returncode == 0) is expected
+
+
 def test_a_copy_that_fails_is_not_used_and_is_made_again(tmp_path):
     tools, source, copy = (tmp_path / name for name in ("tools", "source", "copy"))
     tools.mkdir()
