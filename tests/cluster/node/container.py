@@ -9,6 +9,7 @@ import re
 import secrets
 import shutil
 import signal
+import time
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 
@@ -24,8 +25,12 @@ from tests.cluster.node.sandbox import reader_of
 MIN_BACKOFF_S, MAX_BACKOFF_S = 10, 300
 
 
+def format_time(unix_time):
+    return datetime.fromtimestamp(unix_time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
 def now():
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return format_time(time.time())
 
 
 def expand(text, env):
@@ -240,7 +245,9 @@ class Container:
         self.kill()
         await asyncio.wait([logging], timeout=1)
         reason = "OOMKilled" if self.out_of_memory else "Error" if code else "Completed"
-        ending = {"exitCode": code, "reason": reason, "startedAt": started_at, "finishedAt": now()}
+        # The node learns of a start a moment after it, by when a short program may have ended.
+        finished_at = max(started_at, format_time(self.process.exited_at))
+        ending = {"exitCode": code, "reason": reason, "startedAt": started_at, "finishedAt": finished_at}
         includes_log = code and self.spec.get("terminationMessagePolicy") == "FallbackToLogsOnError"
         message = self.termination_log.read_bytes()[-4096:] or (includes_log and bytes(self.log)[-2048:])
         return ending | ({"message": message.decode(errors="replace")} if message else {})

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from threading import Condition, Thread
 
@@ -16,7 +17,7 @@ children, children_changed = {}, Condition()
 
 
 def run(node, descriptors, argv, is_container):
-    """Run a program, and send the node its process id and later its exit code."""
+    """Run a program, and send the node its process id and later its exit code and time."""
     stdin, stdout, stderr = descriptors
     with children_changed:
         try:
@@ -29,7 +30,8 @@ def run(node, descriptors, argv, is_container):
     node.sendall(b"%d\n" % child.pid)
     with children_changed:
         children_changed.wait_for(lambda: child.returncode is not None)
-    node.sendall(b"%d\n" % (child.returncode if child.returncode >= 0 else 128 - child.returncode))
+    code = child.returncode if child.returncode >= 0 else 128 - child.returncode
+    node.sendall(b"%d %f\n" % (code, time.time()))
 
 
 def reap():

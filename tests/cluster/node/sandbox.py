@@ -7,6 +7,7 @@ import re
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,7 +29,10 @@ class Process:
 
     async def _wait(self, reader, writer):
         try:
-            return int(await reader.readline() or KILLED)
+            # As with containerd's shim, the time is that of the exit, however late the node reads it.
+            code, exited_at = (await reader.readline()).split() or (KILLED, time.time())
+            self.exited_at = float(exited_at)
+            return int(code)
         finally:
             writer.close()
 
