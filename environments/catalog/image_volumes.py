@@ -4,11 +4,11 @@ from django.db import transaction
 
 from environments.catalog.models import BUILT_IMAGE, Template
 from environments.runtime.layouts import clean_volumes
-from environments.runtime.spec import MAX_IMAGE_VOLUMES, VolumeFolders
+from environments.runtime.spec import MAX_IMAGE_VOLUMES, KnownVolumes
 from kimo.core.errors import Invalid
 
 
-def known_folders(template: Template) -> dict[str, VolumeFolders]:
+def known_folders(template: Template) -> dict[str, KnownVolumes]:
     """Return the VOLUME folders of each program, by its name, which is "" for the main command.
 
     Programs that run the default image are left out. Raises Invalid if an image has too many.
@@ -21,9 +21,9 @@ def known_folders(template: Template) -> dict[str, VolumeFolders]:
             continue
         image = template.images.get(given)
         if image and image.volumes is not None:
-            known[program] = VolumeFolders(image.volumes, is_complete=True)
+            known[program] = KnownVolumes(image.volumes, is_complete=True)
         else:
-            known[program] = VolumeFolders(tuple(template.found_volumes.get(program, ())), is_complete=False)
+            known[program] = KnownVolumes(tuple(template.found_volumes.get(program, ())), is_complete=False)
         if len(known[program].paths) > MAX_IMAGE_VOLUMES:
             raise Invalid(
                 f"The image {image.pinned if image else given} has more than {MAX_IMAGE_VOLUMES} volumes."

@@ -153,7 +153,7 @@ class ProgramSpec(Struct, frozen=True, kw_only=True):
     user: int | None = None
 
 
-class VolumeFolders(Struct, frozen=True):
+class KnownVolumes(Struct, frozen=True):
     """The VOLUME folders that an image is known to have."""
 
     paths: tuple[str, ...] = ()
@@ -203,7 +203,7 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     services: tuple[ProgramSpec, ...] = ()
     image_volumes: str = ""
     """A folder of the shared volume, in which the images' VOLUME folders are kept."""
-    volume_folders: dict[str, VolumeFolders] = {}
+    volume_folders: dict[str, KnownVolumes] = {}
     """The VOLUME folders of each program, by its name. The local runtime reads them from the image."""
     user: int | None = None
     """None means the image's own, or USER_ID in a Kubernetes pod that has no users of its own."""

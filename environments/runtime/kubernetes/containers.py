@@ -19,11 +19,11 @@ from environments.runtime.spec import (
     WORKSPACE_VARIABLE,
     DebugContainer,
     InitContainer,
+    KnownVolumes,
     Mount,
     PodSpec,
     Probe,
     ProgramSpec,
-    VolumeFolders,
 )
 
 Manifest = dict[str, Any]
@@ -68,7 +68,7 @@ def kept_folders(spec: PodSpec, program: ProgramSpec) -> dict[str, str]:
     taken = {PASSWD_MOUNT["mountPath"], *(mount.folder for mount in spec.mounts)}
     return {
         folder: storage.image_volume_name(program.name, folder)
-        for folder in spec.volume_folders.get(program.name, VolumeFolders()).paths
+        for folder in spec.volume_folders.get(program.name, KnownVolumes()).paths
         if folder not in taken and not f"{folder}/".startswith(RESERVED_FOLDERS)
     }
 
