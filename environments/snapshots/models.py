@@ -11,6 +11,7 @@ from django_fsm import FSMField, transition
 from billing import meters
 from billing.metered import Metered, Rate
 from environments.catalog.models import Template
+from kimo.core import crypto
 from kimo.core.db import counters
 from kimo.core.db.schema import due_index, id_field, newest_first_index, optional_id_field
 from kimo.core.db.state_machine import Columns
@@ -63,6 +64,7 @@ class Snapshot(Metered, Leased):
         STORE = "store", "a helper pod, once its source has no other"
         POD_OR_STORE = "pod_or_store", "whichever of those there is"
         ARCHIVE = "archive", "its template's archive"
+        PARENT = "parent", "the snapshot that its source sleeps in"
 
     id_prefix = "snp"
     ownership_column = "source_id"
@@ -89,6 +91,9 @@ class Snapshot(Metered, Leased):
     """The snapshot last published to the source environment, or empty if that had its template's files."""
     manifest_id = optional_id_field()
     """The record of which files were delivered to the source environment, if that was ever updated."""
+
+    sealed_env = models.TextField(blank=True, default="", db_default="")
+    """Its source's variables, encrypted, if a session that starts from it is to have them too."""
 
     state = FSMField(choices=State, default=State.CREATING, editable=False)
     due_at = models.DateTimeField(null=True)
@@ -150,11 +155,11 @@ class Snapshot(Metered, Leased):
     def fail(self, guest_failed: bool = False, *, revoke_lease: bool = False) -> Columns:
         """Give it up. A caller without its lease passes `revoke_lease`, to stop the porter that has it."""
         lease = self.revoked_lease() if revoke_lease else {}
-        return {"guest_failed": guest_failed, "spooled": None, "due_at": due_soon(), **lease}
+        return {"guest_failed": guest_failed, "spooled": None, "sealed_env": "", "due_at": due_soon()} | lease
 
     @transition(state, source=State.READY, target=State.DELETING)
     def delete_data(self) -> Columns:
-        return {"due_at": due_soon()}
+        return {"due_at": due_soon(), "sealed_env": ""}
 
     @transition(state, source=State.DELETING, target=State.DELETED)
     def mark_deleted(self) -> Columns:
@@ -183,6 +188,10 @@ class Snapshot(Metered, Leased):
     def name_on_bill(self) -> str:
         """Its name, unless it is of a personal workload, since every member may read an invoice."""
         return self.pk if Ownership.objects.filter(pk=self.source_id).exists() else str(self)
+
+    @property
+    def env(self) -> dict[str, str]:
+        return crypto.unseal(self.sealed_env, self.pk) if self.sealed_env else {}
 
     @property
     def session_id(self) -> str | None:

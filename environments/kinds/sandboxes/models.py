@@ -12,6 +12,7 @@ from billing import meters
 from billing.metered import Rate
 from billing.tiers import get_tier
 from environments.controller.guests import Contact
+from environments.kinds.sandboxes.pause_policy import OnTimeout, PausePolicy
 from environments.runs.models import DEFAULT_SLOTS, ExecTarget
 from environments.runtime.pod import Pod
 from environments.snapshots import lifecycle as snapshots
@@ -50,6 +51,7 @@ class Reason(models.TextChoices):
     PROVISION_TIMEOUT = "provision_timeout"
     CAPACITY_UNAVAILABLE = "capacity_unavailable"
     OPERATOR_TERMINATED = "operator_terminated"
+    PAUSED = "paused"
 
 
 class Cause(NamedTuple):
@@ -67,7 +69,7 @@ class Cause(NamedTuple):
         return self.reason in (Reason.HOST_FAILURE, Reason.OOM, Reason.GUEST_PANIC)
 
 
-class Session(SecretVariables, ExecTarget):
+class Session(SecretVariables, PausePolicy, ExecTarget):
     class State(models.TextChoices):
         PENDING = "pending"
         PROVISIONING = "provisioning"
@@ -110,6 +112,12 @@ class Session(SecretVariables, ExecTarget):
     """Whether its ports can be reached without a key or a login."""
     offline = models.BooleanField(default=False)
     """Whether it has no network egress, whatever its template allows."""
+    egress = models.JSONField(null=True)
+    """What it may reach in place of its template's `egress`, or None."""
+    volume_mounts = models.JSONField(default=dict, db_default={})
+    """The id of the volume that is mounted at each path."""
+    token_key_ids = models.JSONField(default=list, db_default=[])
+    """The API keys that were last given an access token for it, which may have signed a file's URL."""
     run_slots = models.PositiveSmallIntegerField(default=DEFAULT_SLOTS)
     restart_of = models.CharField(max_length=32, blank=True)
     """The session that this one continues. Like the snapshot ids, it may outlive the row that it names."""
@@ -144,6 +152,8 @@ class Session(SecretVariables, ExecTarget):
     """The `pause_serial` of the last resume that gave its pod's CPU back, even if the guest was silent."""
     freeze_problem = models.TextField(blank=True, default="", db_default="")
     """Why its pod may have kept its CPU in the last pause. The paused price applies only if this is empty."""
+    has_paused_capture = models.BooleanField(default=False, db_default=False)
+    """Whether a snapshot is being captured during its pause. Only its guest runs meanwhile."""
     troubled_since = models.DateTimeField(null=True)
     """Since when its pod has failed to start, pause, resume or go away, as its last transition requires."""
     node = models.TextField(blank=True)
@@ -195,10 +205,18 @@ class Session(SecretVariables, ExecTarget):
         return {**location, **lifetime, "workspace": workspace, "idle_at": self.idle_from_now()}
 
     @transition(state, source=State.RUNNING, target=State.PAUSED)
-    def pause(self) -> Columns:
+    def pause(self, is_lasting: bool = False) -> Columns:
+        """Pause it. A lasting pause outlives the session's lifetime, and keeps its files after the hour."""
         # A pod that has not got its CPU back since the last pause is as that pause left it.
         unconfirmed = {"freeze_problem": FREEZE_UNCONFIRMED} if self.is_thawed else {}
-        return self._pause_columns(idle_at=timezone.now() + MAX_PAUSE) | unconfirmed
+        now = timezone.now()
+        columns = self._pause_columns(idle_at=now + MAX_PAUSE) | unconfirmed | {"paused_at": now}
+        if not (is_lasting and self.started_at):
+            return columns
+        needed_s = (now + MAX_PAUSE - self.started_at).total_seconds() + 1
+        lifetime_s = min(max(needed_s, self.max_lifetime_s), MAX_LIFETIME_S)
+        expires_at = self.started_at + timedelta(seconds=lifetime_s)
+        return columns | self.id_as_name_columns() | {"max_lifetime_s": lifetime_s, "expires_at": expires_at}
 
     @transition(state, source=State.PAUSED, target=State.RUNNING)
     def resume(self) -> Columns:
@@ -237,8 +255,23 @@ class Session(SecretVariables, ExecTarget):
     def _end_columns(self, cause: Cause, final_snapshot_id: str) -> Columns:
         """Return the columns that every end writes. Secrets stay only with a snapshot, for a restart."""
         unrouted = {**route_to(None), **self.cleared_guest_columns(), "idle_at": None}
-        kept = {"final_snapshot_id": final_snapshot_id} if final_snapshot_id else {"sealed_secret_env": ""}
+        kept: Columns = {"final_snapshot_id": final_snapshot_id}
+        kept = kept if final_snapshot_id else {"sealed_secret_env": ""}
+        if self.state == self.State.RUNNING or not self.paused_at:
+            kept |= {"paused_at": timezone.now()}
+        if self.loses_name(cause):
+            kept |= {"has_name": False}
         return unrouted | kept | {"state_reason": cause.reason, "troubled_since": None, "due_at": due_soon()}
+
+    def id_as_name_columns(self) -> Columns:
+        """Return the columns that name the session after its id, or none if it has a name."""
+        return {} if self.has_name else {"name": self.pk, "line_id": self.pk, "has_name": True}
+
+    def loses_name(self, cause: Cause) -> bool:
+        """Return whether it was named only for a pause, and has since run to a timeout that is to end it."""
+        has_timed_out = cause.reason in (Reason.MAX_LIFETIME, Reason.IDLE_TIMEOUT)
+        is_to_end = self.state == self.State.RUNNING and self.on_timeout == OnTimeout.END
+        return self.has_id_as_name and has_timed_out and is_to_end
 
     def on_transition(self) -> None:
         """Drop the hold on its snapshot once it is past starting, and free its quota once it has ended."""
@@ -257,7 +290,7 @@ class Session(SecretVariables, ExecTarget):
 
     def precondition(self) -> Q:
         unchanged = Q(pause_serial=self.pause_serial, last_snapshot_id=self.last_snapshot_id)
-        return super().precondition() & unchanged
+        return super().precondition() & unchanged & Q(has_paused_capture=self.has_paused_capture)
 
     def get_rate(self) -> Rate | None:
         """Return what it costs now, or None.
@@ -295,6 +328,17 @@ class Session(SecretVariables, ExecTarget):
         if self.state == self.State.PAUSED and self.freeze_problem:
             return f"{detail}. {self.freeze_problem}, so it is charged at the running price"
         return detail
+
+    @property
+    def has_id_as_name(self) -> bool:
+        """Whether it has a name only in order to outlast a pause. No user can choose an id as a name."""
+        return self.has_name and self.name == self.line_id
+
+    @property
+    def is_being_captured(self) -> bool:
+        """Whether a snapshot is reading its pod's files, so that a resume or an end must wait."""
+        is_paused = self.state == self.State.PAUSED
+        return self.has_paused_capture if is_paused else self.state == self.State.SNAPSHOTTING
 
     @property
     def is_thawed(self) -> bool:

@@ -16,6 +16,7 @@ from projects.models import Project
 INHERITED = (
     *("tier", "volume_id", "env", "metadata", "public", "offline"),
     *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "final_snapshot"),
+    *("egress", "volume_mounts", "on_timeout", "auto_resume_s", "paused_retention_s", "token_key_ids"),
 )
 NAME_TAKEN = Invalid.field("name", "The project has a live session of this name.")
 
