@@ -6,7 +6,6 @@ from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
 from billing import api as billing
 from billing.payments import api as payments
 from environments.catalog.api import Contexts
-from environments.compat.e2b.envd import reject_signed_url
 from environments.gateway import sign_in
 from environments.gateway.visitors import SIGN_IN_PATH
 from environments.nodes.api import Meters, NodeViewSet
@@ -78,7 +77,6 @@ urlpatterns = [
     re_path(r"^api/", no_such_route),
     path("ctfd/", include("environments.compat.ctfd.urls")),
     path("e2b/", include("environments.compat.e2b.urls")),
-    path("files", reject_signed_url),
     re_path(r"^healthz/?$", health.alive),
     re_path(r"^readyz/?$", health.ready),
     re_path(r"^metrics/?$", health.metrics),

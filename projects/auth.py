@@ -19,10 +19,13 @@ class KeyAuthentication(BaseAuthentication):
         """Return the request's key, or None if it sends none. Raises Unauthenticated for an unusable key."""
         if not (secret := self.get_secret(request)):
             return None
-        if key := keys.find_key(secret):
+        if key := self.find_key(secret):
             keys.record_use([key])
             return AnonymousUser(), key
         raise Unauthenticated("This API key is unknown, has expired or has been revoked.")
+
+    def find_key(self, secret: str) -> ApiKey | None:
+        return keys.find_key(secret)
 
     def get_secret(self, request: Request) -> str | None:
         """Return the bearer token in the request's Authorization header, or None."""

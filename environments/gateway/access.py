@@ -6,19 +6,21 @@ from typing import NamedTuple
 
 from django.conf import settings
 from django.core import signing
+from django.db.models import Q
 
 from environments.gateway import origins
 from environments.gateway.cache import CacheEntry
-from environments.gateway.request import CROSS_SITE_COOKIE, LOGIN_COOKIE, Request
+from environments.gateway.request import CROSS_SITE_COOKIE, LOGIN_COOKIE, TRAFFIC_TOKEN_HEADER, Request
 from environments.gateway.targets import RouteTarget
-from environments.workloads import logins
+from environments.workloads import access_tokens, logins
+from environments.workloads.access_tokens import TokenPurpose
 from environments.workloads.models import WorkloadLogin
 from kimo.core import crypto
 from kimo.core.errors import Forbidden, NotFound, Unauthenticated
 from projects.access import Scope
 from projects.keys import get_usable_keys, record_use
 
-DIGEST = "digest:"
+DIGEST, KEY_ID = "digest:", "key:"
 COOKIE_SALT = "kimo.login"
 NO_SUCH_HOST = "Nothing is at this address."
 
@@ -58,12 +60,15 @@ class Admission(NamedTuple):
 
 
 def read_credential(request: Request, target: RouteTarget) -> str | None:
-    """Return the `load_scopes` key for the request's Kimo-Token or its login to the target, if it has either.
+    """Return the `load_scopes` key for the request's key, or its token or login for the target, or None.
 
     Raises Forbidden if a page of another workload or site has sent the login cookie.
     """
     if token := request.managed.get(b"kimo-token"):
         return DIGEST + crypto.digest(token.decode(errors="replace"))
+    if token := request.managed.get(TRAFFIC_TOKEN_HEADER):
+        key_id = access_tokens.verify(TokenPurpose.TRAFFIC, target.id, token.decode(errors="replace"))
+        return key_id and KEY_ID + key_id
     for name, cookie in request.login_cookies()[:4]:
         target_id, login_id = _unsign_cookie(cookie)
         if target_id == target.id and (name == LOGIN_COOKIE or origins.is_from_own_page(request)):
@@ -78,11 +83,13 @@ def check_origin(request: Request, target: RouteTarget) -> None:
 
 
 def load_scopes(credentials: Collection[str]) -> dict[str, Scope]:
-    """Return the scope of each credential that is still valid: a login's id, or DIGEST and a key's digest."""
+    """Return the scope of each credential that is still valid: a login's id, or a key's DIGEST or KEY_ID."""
     digests = [name.removeprefix(DIGEST) for name in credentials if name.startswith(DIGEST)]
-    record_use(keys := list(get_usable_keys().filter(digest__in=digests, only="")))
-    login_ids = [name for name in credentials if not name.startswith(DIGEST)]
-    return {DIGEST + key.digest: Scope.for_key(key) for key in keys} | logins.get_scopes(login_ids)
+    key_ids = [name.removeprefix(KEY_ID) for name in credentials if name.startswith(KEY_ID)]
+    record_use(keys := list(get_usable_keys().filter(Q(digest__in=digests) | Q(pk__in=key_ids), only="")))
+    scopes = {name: Scope.for_key(key) for key in keys for name in (DIGEST + key.digest, KEY_ID + key.pk)}
+    login_ids = [name for name in credentials if not name.startswith((DIGEST, KEY_ID))]
+    return {name: scopes[name] for name in credentials if name in scopes} | logins.get_scopes(login_ids)
 
 
 def make_login_cookies(login: WorkloadLogin) -> list[str]:

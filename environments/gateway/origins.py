@@ -17,6 +17,8 @@ def parse_label(host: bytes) -> str | None:
     """Return the route cache's key for a Host header, or None if the host is not a workload's."""
     name = host.decode().lower().partition(":")[0].rstrip(".")
     label, _, domain = name.partition(".")
+    if hosts.strip_service_port(label):
+        return None
     if workload_host := hosts.strip_port_number(label):
         label = targets.ANY_PORT + addresses.PORT_SEPARATOR + workload_host
     return label if domain == settings.DOMAIN and name != settings.PUBLIC_URL.hostname else None

@@ -13,12 +13,14 @@ from projects.lifecycle import KEY_PREFIX
 COOKIE_PREFIX = b"kimo_"
 LOGIN_COOKIE = "kimo_login"
 CROSS_SITE_COOKIE = "kimo_ports"
+TRAFFIC_TOKEN_HEADER = b"e2b-traffic-access-token"
 # Some app servers read all of these spellings as one name.
 USER_HEADERS = (b"kimo-user", b"kimo_user", b"kimo.user")
 HOP_BY_HOP = frozenset([b"connection", b"keep-alive", b"proxy-connection", b"te", b"trailer", b"upgrade"])
 # The gateway drops, filters or rewrites these. It forwards all other headers as they came.
 MANAGED_HEADERS = HOP_BY_HOP | {
     *(b"host", b"content-length", b"transfer-encoding", b"kimo-token", b"cookie", b"authorization"),
+    TRAFFIC_TOKEN_HEADER,
     *(b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", *USER_HEADERS),
 }
 HOST = re.compile(rb"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:\d*)?")
@@ -129,6 +131,8 @@ class Request:
             extra += b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
         if trusted:  # If the client has sent one too, web uses the last.
             extra += b"X-Request-Id: %b\r\n" % self.id.encode()
+            if token := managed.get(TRAFFIC_TOKEN_HEADER):
+                extra += b"%b: %b\r\n" % (TRAFFIC_TOKEN_HEADER, token)
         if b"x-forwarded-for" in managed:
             peer = b"%b, %b" % (managed[b"x-forwarded-for"], peer)
         return (

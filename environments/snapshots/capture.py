@@ -10,6 +10,7 @@ from typing import Protocol
 
 from billing.tiers import get_tier
 from environments.guest.replies import TreePart
+from environments.snapshots import blocks
 from environments.snapshots.models import Snapshot, Use
 from environments.snapshots.trees import TreeValidator
 from kimo.core.db.state_machine import Columns
@@ -43,6 +44,23 @@ def write_to_spool(snapshot: Snapshot, source: TreeSource) -> Columns:
     with spool.translate_os_errors():
         folder = spool.make_folder(snapshot.pk, str(snapshot.lease))
         return asyncio.run(_receive(snapshot, source, validator, folder))
+
+
+def copy_parent_to_spool(snapshot: Snapshot) -> Columns:
+    """Do as `write_to_spool` does, with the streams of the snapshot's parent, which it holds."""
+    parent, checksums = Snapshot.objects.get(pk=snapshot.parent_id), {}
+    with spool.translate_os_errors():
+        folder = spool.make_folder(snapshot.pk, str(snapshot.lease))
+        for stream, pieces in zip(Use.Stream.values, blocks.read(parent), strict=True):
+            checksums[stream] = 0
+            with (folder / stream).open("wb") as file:
+                for piece in pieces:
+                    spool.check_room()
+                    snapshot.check_lease()
+                    file.write(piece)
+                    checksums[stream] = zlib.crc32(piece, checksums[stream])
+    sizes = {"size_bytes": parent.size_bytes, "entries": parent.entries, "frozen_ms": 0}
+    return {**sizes, "spooled": {"folder": folder.name, "checksums": checksums}}
 
 
 async def _receive(snapshot: Snapshot, source: TreeSource, validator: TreeValidator, folder: Path) -> Columns:

@@ -13,6 +13,7 @@ from environments.controller import pod_actions
 from environments.controller.helper_pods import HelperResult
 from environments.runtime.pod import Pod
 from environments.snapshots.models import ENDED_STATES, RECOVERY_PERIOD, Hold, Snapshot
+from kimo.core import crypto
 from kimo.core.db import counters
 from kimo.core.errors import InvalidTransition, QuotaExceeded
 from kimo.core.scheduling import controllers
@@ -23,13 +24,17 @@ MAX_SNAPSHOTS = 10_000
 State, KeptFor = Snapshot.State, Snapshot.KeptFor
 
 
-def create(template: Template, *, reason: str, actor: str, **columns: Any) -> Snapshot:
-    """Create a snapshot of the workspace of `source_id`, and queue its capture.
+def create(
+    template: Template, *, reason: str, actor: str, env: dict[str, str] | None = None, **columns: Any
+) -> Snapshot:
+    """Create a snapshot of the workspace of `source_id`, and queue its capture. It keeps any `env`.
 
     Raises QuotaExceeded at a limit, but never for one that Kimo takes so that no files are lost.
     """
     columns |= {"organization_id": template.organization_id, "template": template, "due_at": due_soon()}
     snapshot = Snapshot(**columns)
+    if env:
+        snapshot.sealed_env = crypto.seal(env, snapshot.pk)
     if snapshot.counts_to_quota or snapshot.trigger == Snapshot.Trigger.PUBLISH:
         quotas.check(snapshot.organization_id, snapshot.project_id, quotas.STORAGE)
     if snapshot.counts_to_quota and not counters.increment(snapshot.quota_counter, MAX_SNAPSHOTS):
@@ -104,6 +109,19 @@ def keep_for_name(snapshot_id: str, line_id: str) -> None:
         snapshot.update_if_current(
             kept_for=KeptFor.NAME, target_id=line_id, expires_at=None, due_at=due_soon()
         )
+
+
+@transaction.atomic
+def set_expiry_for_name(snapshot_id: str, expires_at: datetime | None) -> None:
+    """Set when the snapshot expires, if a named session sleeps in it. With None, it never does."""
+    for snapshot in _lock(Q(pk=snapshot_id, kept_for=KeptFor.NAME)):
+        due = {"due_at": expires_at} if snapshot.state == State.READY else {}
+        snapshot.update_if_current(expires_at=expires_at, **due)
+
+
+def lock(snapshot_id: str) -> None:
+    """Lock the snapshot's row, if there is one, until the transaction ends."""
+    list(_lock(Q(pk=snapshot_id)))
 
 
 @transaction.atomic

@@ -166,6 +166,9 @@ class Snapshot(Metered, Leased):
         return {"stored_bytes": 0, "due_at": None}
 
     def on_transition(self) -> None:
+        """Let go of the parent that it was copied from, and free its quota once it has ended."""
+        if self.origin == self.Origin.PARENT:
+            Hold.objects.filter(holder_id=self.pk).delete()
         if self.state in ENDED_STATES and self.counts_to_quota:
             counters.decrement(self.quota_counter)
 

@@ -66,22 +66,26 @@ def _advance_capture(snapshot: Snapshot) -> None:
     if waiting_since and timezone.now() - waiting_since > CAPTURE_DEADLINE:
         _fail(snapshot, f"It was not captured in time. {snapshot.reason}")
         return
-    pod = None if snapshot.origin == Origin.ARCHIVE else sources.find_pod(snapshot)
+    needs_pod = snapshot.origin not in (Origin.ARCHIVE, Origin.PARENT)
+    pod = sources.find_pod(snapshot) if needs_pod else None
     spooled = Snapshot.objects.filter(organization=snapshot.organization_id, state=State.UPLOADING)
     if pod is None and snapshot.origin == Origin.POD:
         _fail(snapshot, "Its pod ended before it was captured", guest_failed=True)
     elif spooled.count() >= MAX_SPOOLED:
         snapshot.update_if_current(reason="It waits for its organization's other uploads")
-    elif snapshot.origin == Origin.ARCHIVE or (pod and not pod.frozen):  # A frozen pod is soon thawed.
+    elif not needs_pod or (pod and not pod.frozen):  # A frozen pod is soon thawed.
         with captures.acquire(snapshot.organization_id):
             _capture(snapshot, pod)
 
 
 def _capture(snapshot: Snapshot, pod: Pod | None) -> None:
-    """Spool the files of the pod, or with None of the template's archive, and record how that went."""
+    """Spool the files of the pod, or with None of the parent or the archive, and record how that went."""
     try:
-        with sources.open_pod(snapshot, pod) if pod else sources.open_archive(snapshot) as source:
-            captured = capture.write_to_spool(snapshot, source)
+        if snapshot.origin == Origin.PARENT:
+            captured = capture.copy_parent_to_spool(snapshot)
+        else:
+            with sources.open_pod(snapshot, pod) if pod else sources.open_archive(snapshot) as source:
+                captured = capture.write_to_spool(snapshot, source)
     except spool.SpoolFull as shortage:
         spool.remove(snapshot.pk)
         if Snapshot.objects.filter(state=State.UPLOADING).exists():  # A finished upload makes room.

@@ -9,6 +9,8 @@ from environments.workloads.kinds import Kind, registry
 from kimo.core.errors import Invalid
 
 NUMBERED = re.compile(r"\d{1,5}-(.+)")
+# The E2B SDK expects commands and files at the first of these ports, and a code interpreter at the second.
+SERVICE_PORTS = ("49983", "49999")
 
 
 def find_generating_kind(host: str) -> Kind[Any] | None:
@@ -22,6 +24,11 @@ def strip_port_number(label: str) -> str | None:
     numbered = NUMBERED.fullmatch(label)
     kind = find_generating_kind(numbered[1]) if numbered else None
     return numbered[1] if numbered and kind and kind.routing.serves_any_port else None
+
+
+def strip_service_port(label: str) -> str | None:
+    """Return what `strip_port_number` does if Kimo answers for that port itself, and otherwise None."""
+    return strip_port_number(label) if label.partition("-")[0] in SERVICE_PORTS else None
 
 
 def check_chosen(host: str) -> None:

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponseBase, JsonResponse
+from django.views.decorators.csrf import csrf_exempt
 from rest_framework.request import Request
 
 from environments.compat.e2b.errors import Unsupported
@@ -13,25 +14,51 @@ from kimo.core.db.state_machine import StateMachine
 from kimo.core.errors import Invalid, KimoError
 from projects.access import MinRole, Scope
 from projects.auth import KeyAuthentication
+from projects.lifecycle import KEY_PREFIX
+from projects.models import ApiKey
 from projects.views import ScopedViewSet
 
 # The SDK's own timeout is a minute.
 WAIT_TIMEOUT_S = 50
 # What to do in place of each unsupported feature, by the feature's segment in E2B's paths.
 ALTERNATIVES = {
-    "fork": "Take a snapshot, and create sandboxes from that.",
-    "metrics": "Its usage and cost are at /api/v1/usage.",
+    "logs": "Its log is at /api/v1/sessions/{id}/logs.",
     "network": "A template's `egress` says what its sandboxes can reach.",
-    "paused-retention": "A sandbox can be paused for an hour. Take a snapshot to keep its files for longer.",
     "secrets": "Pass them as `envs`, which are stored encrypted.",
-    "templates": "Create templates with `kimo templates apply`.",
-    "volumes": "Kimo's own volumes are at /api/v1/volumes.",
 }
+E2B_KEY_PREFIX = "e2b_"
 
 
 class E2BKeyAuthentication(KeyAuthentication):
     def get_secret(self, request: Request) -> str | None:
         return request.headers.get("X-API-Key", "").strip() or super().get_secret(request)
+
+    def find_key(self, secret: str) -> ApiKey | None:
+        """Return the key. Some SDKs insist that it begins with `e2b_`, so that may stand for `kimo_`."""
+        if secret.startswith(E2B_KEY_PREFIX):
+            return super().find_key(KEY_PREFIX + secret.removeprefix(E2B_KEY_PREFIX)) or super().find_key(
+                secret
+            )
+        return super().find_key(secret)
+
+
+@csrf_exempt
+def no_such_call(request: HttpRequest) -> JsonResponse:
+    """Answer 501 to a call that has no route, whatever its credentials."""
+    return render_error(_describe_unsupported(request))
+
+
+def render_error(error: KimoError) -> JsonResponse:
+    """Return the error in the form of E2B's API."""
+    headers = error.headers | ({} if error.retry_after_s else {"Should-Retry": "false"})
+    body = {"code": error.status, "message": error.message}
+    return JsonResponse(body, status=error.status, headers=headers)
+
+
+def _describe_unsupported(request: HttpRequest) -> Unsupported:
+    """Return the error for a call that Kimo does not serve, with an alternative if one is known."""
+    alternatives = (ALTERNATIVES[word] for word in request.path.split("/") if word in ALTERNATIVES)
+    return Unsupported(f"this E2B call ({request.method} {request.path[:200]})", next(alternatives, ""))
 
 
 class ControlViewSet(ScopedViewSet):
@@ -44,14 +71,10 @@ class ControlViewSet(ScopedViewSet):
         return super().scope.with_role(MinRole.PROJECT_MEMBER)
 
     def render_error(self, error: KimoError) -> JsonResponse:
-        headers = error.headers | ({} if error.retry_after_s else {"Should-Retry": "false"})
-        body = {"code": error.status, "message": error.message}
-        return JsonResponse(body, status=error.status, headers=headers)
+        return render_error(error)
 
     def http_method_not_allowed(self, request: HttpRequest, *args: Any, **kwargs: Any) -> NoReturn:
-        """Raise Unsupported for a call that has no route, with an alternative if one is known."""
-        alternatives = (ALTERNATIVES[word] for word in request.path.split("/") if word in ALTERNATIVES)
-        raise Unsupported(f"this E2B call ({request.method} {request.path[:200]})", next(alternatives, ""))
+        raise _describe_unsupported(request)
 
     def paginate(self, rows: QuerySet, query: dict[str, Any], dump: Callable[[Any], Any]) -> JsonResponse:
         """Return a page of the rows by creation time, each through `dump`, with X-Next-Token if more follow.

@@ -1,5 +1,6 @@
 """Serializers for what the SDK sends to E2B_API_URL."""
 
+import math
 import re
 from typing import Any
 from urllib.parse import parse_qsl, unquote
@@ -12,23 +13,19 @@ from environments.catalog.lifecycle import BASE
 from environments.catalog.models import Template
 from environments.compat.e2b.control import ALTERNATIVES
 from environments.compat.e2b.errors import Unsupported
-from environments.kinds.sandboxes.models import MAX_LIFETIME_S
+from environments.kinds.sandboxes.models import MAX_LIFETIME_S, MAX_PAUSE
+from environments.kinds.sandboxes.pauses.policy import OnTimeout
 from environments.kinds.sandboxes.serializers import SessionInput
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, MomentField, NameField
 from kimo.core.api.parsing import check_text
 from kimo.core.errors import Invalid
 
 DEFAULT_TIMEOUT_S = 300
+MAX_FORKS = 20
 # For each unsupported option, by its name on the wire: what the SDK calls it, and what to do instead.
 UNSUPPORTED_OPTIONS = {
-    "autoPause": ("`on_timeout` = pause", "Call pause() before the timeout."),
-    "autoResume": ("`auto_resume`", "Call connect()."),
-    "pausedRetentionSeconds": ("`paused_retention`", ALTERNATIVES["paused-retention"]),
-    "volumeMounts": ("`volume_mounts`", ALTERNATIVES["volumes"]),
     "allowOut": ("`allow_out`", ALTERNATIVES["network"]),
     "denyOut": ("`deny_out`", ALTERNATIVES["network"]),
-    "cpuCount": ("a change of size", "Take a snapshot, and create a larger sandbox from that."),
-    "memoryMB": ("a change of size", "Take a snapshot, and create a larger sandbox from that."),
 }
 
 
@@ -50,6 +47,12 @@ class TimeoutField(DurationField):
         super().__init__(max_value=MAX_LIFETIME_S, **kwargs)
 
 
+class RetentionField(DurationField):
+    def __init__(self, **kwargs: Any) -> None:
+        limits = {"min_value": MAX_PAUSE.total_seconds(), "max_value": 100 * 366 * 86400}
+        super().__init__(allow_null=True, **limits, **kwargs)
+
+
 class EnvsField(VariablesField):
     """Variables that may include $PORT, which E2B programs set. A template with ports still reserves it."""
 
@@ -66,17 +69,13 @@ class NetworkInput(SdkInput):
         return is_exposed
 
 
-class SandboxInput(SdkInput):
-    templateID = serializers.CharField(max_length=200, default=BASE)
-    timeout = TimeoutField(default=DEFAULT_TIMEOUT_S)
-    metadata = serializers.DictField(default=dict)
-    envVars = EnvsField(default=dict)
+class AutoResumeInput(SdkInput):
+    enabled = serializers.BooleanField(default=False)
+
+
+class SizeInput(SdkInput):
     cpuCount = serializers.IntegerField(min_value=1, default=0)
     memoryMB = serializers.IntegerField(min_value=1, default=0)
-    allow_internet_access = serializers.BooleanField(default=None, allow_null=True)
-    network = NetworkInput(default={"allowPublicTraffic": True})
-
-    validate_metadata = SessionInput.validate_metadata
 
     def validate(self, data: dict[str, Any]) -> dict[str, Any]:
         """Replace `cpuCount` and `memoryMB` with `size`: the tier that fits, or nothing if both are unset."""
@@ -84,25 +83,70 @@ class SandboxInput(SdkInput):
         return data | {"size": {"tier": _find_smallest_tier(cpus, memory_mib)} if cpus or memory_mib else {}}
 
 
+class SandboxInput(SizeInput):
+    templateID = serializers.CharField(max_length=200, default=BASE)
+    timeout = TimeoutField(default=DEFAULT_TIMEOUT_S)
+    metadata = serializers.DictField(default=dict)
+    envVars = EnvsField(default=dict)
+    autoPause = serializers.BooleanField(default=False)
+    autoPauseMemory = serializers.BooleanField(default=True)
+    autoResume = AutoResumeInput(default={"enabled": False})
+    pausedRetentionSeconds = RetentionField(default=None)
+    mcp = serializers.JSONField(required=False, allow_null=True)  # The SDK starts its own gateway with it.
+    allow_internet_access = serializers.BooleanField(default=None, allow_null=True)
+    network = NetworkInput(default={"allowPublicTraffic": True})
+
+    validate_metadata = SessionInput.validate_metadata
+
+    def validate(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Add `pause_policy`, which has the session's columns for the options about pausing."""
+        on_pause = OnTimeout.PAUSE if data["autoPauseMemory"] else OnTimeout.SLEEP
+        policy = {
+            "on_timeout": on_pause if data["autoPause"] else OnTimeout.END,
+            "auto_resume_s": max(data["timeout"], DEFAULT_TIMEOUT_S)
+            if data["autoResume"]["enabled"]
+            else None,
+            "paused_retention_s": data["pausedRetentionSeconds"],
+        }
+        return super().validate(data) | {"pause_policy": policy}
+
+
+class SandboxInputV1(SandboxInput):
+    """What SDKs before 2.51 send."""
+
+    secure = serializers.BooleanField(required=False)  # Every sandbox needs its token.
+
+    def validate_allow_internet_access(self, is_allowed: bool | None) -> bool | None:
+        """Return None for True, which these SDKs send even if the caller has said nothing."""
+        return None if is_allowed else is_allowed
+
+
 class TimeoutInput(SdkInput):
     timeout = TimeoutField(min_value=0)
 
 
-class KeepMemoryInput(SdkInput):
+class RetentionInput(SdkInput):
+    pausedRetentionSeconds = RetentionField()
+
+
+class PauseInput(SdkInput):
     memory = serializers.BooleanField(default=True)
-
-    def validate_memory(self, is_kept: bool) -> bool:
-        if not is_kept:
-            raise Unsupported("a pause that drops memory", "Take a snapshot, which has only the files.")
-        return is_kept
-
-
-class PauseInput(KeepMemoryInput):
     requireHealthyGuest = serializers.BooleanField(default=False)
 
 
-class ConnectInput(KeepMemoryInput):
+class ConnectInput(SizeInput):
     timeout = TimeoutField(default=DEFAULT_TIMEOUT_S)
+    memory = serializers.BooleanField(default=True)
+
+
+class ForkInput(SdkInput):
+    timeout = TimeoutField(default=DEFAULT_TIMEOUT_S)
+    count = serializers.IntegerField(min_value=1, max_value=MAX_FORKS, default=1)
+
+
+class MetricsQuery(Filters):
+    start = serializers.FloatField(default=0)
+    end = serializers.FloatField(default=math.inf)
 
 
 class SandboxSnapshotInput(SdkInput):

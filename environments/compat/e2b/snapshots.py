@@ -10,6 +10,7 @@ from environments.catalog.models import Template
 from environments.compat.e2b import inputs
 from environments.compat.e2b.control import ControlViewSet
 from environments.compat.e2b.errors import SandboxTimeout, Unsupported
+from environments.kinds.sandboxes.models import Session
 from environments.snapshots import lifecycle
 from environments.snapshots.models import Snapshot
 from kimo.core.errors import InvalidTransition, NotFound
@@ -28,7 +29,8 @@ class SandboxSnapshotViewSet(ControlViewSet):
         query = self.parse_query(inputs.SandboxSnapshotQuery)
         rows = self.get_queryset().filter(state=State.READY)
         if "sandboxID" in query:
-            rows = rows.filter(source_id=query["sandboxID"])
+            woken = Session.objects.filter(line_id=query["sandboxID"]).values("pk")
+            rows = rows.filter(Q(source_id=query["sandboxID"]) | Q(source_id__in=woken))
         if "name" in query:
             rows = _filter_by_id_or_name(rows, query["name"])
         return self.paginate(rows, query, dump_snapshot)
@@ -49,14 +51,19 @@ def find_for_start(scope: Scope, reference: str) -> Snapshot | None:
 
 
 def render_created(snapshot: Snapshot) -> JsonResponse:
-    """Return 201 for a ready snapshot. Raises SandboxTimeout if unfinished, InvalidTransition if failed."""
+    """Return 201 for a ready snapshot, or raise as `check_finished` does."""
+    check_finished(snapshot)
+    return JsonResponse(dump_snapshot(snapshot), status=201)
+
+
+def check_finished(snapshot: Snapshot) -> None:
+    """Raise SandboxTimeout if the snapshot is unfinished, and InvalidTransition if it has failed."""
     if snapshot.is_transitional:
         raise SandboxTimeout(
             f"The snapshot {snapshot.pk} is still {snapshot.state}. It is listed once ready."
         )
     if snapshot.state != State.READY:
         raise InvalidTransition(f"The snapshot failed. {snapshot.reason}.")
-    return JsonResponse(dump_snapshot(snapshot), status=201)
 
 
 def dump_snapshot(snapshot: Snapshot) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 from django.urls import re_path
 
-from environments.compat.e2b.control import ControlViewSet
-from environments.compat.e2b.envd import EnvdViewSet
+from environments.compat.e2b.control import no_such_call
+from environments.compat.e2b.envd import EnvdViewSet, TransferViewSet
 from environments.compat.e2b.sandboxes import SandboxViewSet
 from environments.compat.e2b.snapshots import SandboxSnapshotViewSet
 
@@ -9,15 +9,22 @@ SANDBOX = r"sandboxes/(?P<id>[^/]+)"
 
 urlpatterns = [
     re_path(r"^v2/sandboxes$", SandboxViewSet.as_view({"get": "list", "post": "create"})),
+    re_path(r"^sandboxes$", SandboxViewSet.as_view({"post": "create_v1"})),
+    re_path(r"^sandboxes/metrics$", no_such_call),
     re_path(rf"^{SANDBOX}$", SandboxViewSet.as_view({"get": "retrieve", "delete": "destroy"})),
     re_path(rf"^v2/{SANDBOX}/connect$", SandboxViewSet.as_view({"post": "connect"})),
+    re_path(rf"^{SANDBOX}/connect$", SandboxViewSet.as_view({"post": "connect"})),
+    re_path(rf"^{SANDBOX}/resume$", SandboxViewSet.as_view({"post": "resume"})),
+    re_path(rf"^{SANDBOX}/fork$", SandboxViewSet.as_view({"post": "fork"})),
+    re_path(rf"^{SANDBOX}/metrics$", SandboxViewSet.as_view({"get": "metrics"})),
+    re_path(rf"^{SANDBOX}/paused-retention$", SandboxViewSet.as_view({"put": "set_retention"})),
     re_path(rf"^{SANDBOX}/timeout$", SandboxViewSet.as_view({"post": "set_timeout"})),
     re_path(rf"^{SANDBOX}/pause$", SandboxViewSet.as_view({"post": "pause"})),
     re_path(rf"^{SANDBOX}/snapshots$", SandboxViewSet.as_view({"post": "snapshot"})),
     re_path(r"^snapshots$", SandboxSnapshotViewSet.as_view({"get": "list"})),
     re_path(r"^templates/(?P<id>[^/]+)$", SandboxSnapshotViewSet.as_view({"delete": "destroy"})),
     re_path(r"^sandbox/health$", EnvdViewSet.as_view({"get": "health"})),
-    re_path(r"^sandbox/files$", EnvdViewSet.as_view({"get": "download", "post": "upload"})),
+    re_path(r"^sandbox/files$", TransferViewSet.as_view({"get": "download", "post": "upload"})),
     re_path(r"^sandbox/(?P<procedure>\w+\.\w+/\w+)$", EnvdViewSet.as_view({"post": "call"})),
-    re_path(r"^", ControlViewSet.as_view({"get": "http_method_not_allowed"})),
+    re_path(r"^", no_such_call),
 ]

@@ -24,6 +24,11 @@ def _has_ended_with_files(session: Session) -> bool:
     return not session.live and restarts.has_kept_files(session)
 
 
+def _can_take_snapshot(session: Session) -> bool:
+    is_idle = session.started and not session.is_being_captured
+    return is_idle or session.is_workspace_kept or (session.has_name and _has_ended_with_files(session))
+
+
 def _describe_stop(session: Session) -> str:
     if session.final_snapshot:
         return "Its processes end. Its files are kept in a snapshot, as was asked when it was made."
@@ -160,7 +165,7 @@ class SessionAdmin(ExecTargetAdmin):
     snapshot = MemberAction(
         "Snapshot",
         "It is frozen while its files are read.",
-        when=lambda session: session.state == State.RUNNING or session.is_workspace_kept,
+        when=_can_take_snapshot,
         form=SnapshotForm,
     ).calls(lifecycle.take_snapshot)
 

@@ -1,4 +1,4 @@
-"""Ends sessions that are idle, too old or due for eviction. Nothing here calls the runtime."""
+"""Ends or pauses sessions that are idle, too old or due for eviction. Nothing here calls the runtime."""
 
 from collections.abc import Collection
 from datetime import timedelta
@@ -10,6 +10,7 @@ from django.utils import timezone
 
 from environments.kinds.sandboxes.endings import apply_end_transition, end
 from environments.kinds.sandboxes.models import STARTED, Cause, Reason, Session
+from environments.kinds.sandboxes.pauses.policy import OnTimeout
 from kimo.core.scheduling.deadlines import MAX_PER_TICK
 
 State = Session.State
@@ -48,11 +49,15 @@ def record_activity(timeouts_s: Collection[tuple[str, float]]) -> None:
 
 
 def _expire(session: Session, actor: str) -> None:
-    """End a session at its maximum lifetime, unless that was just moved. Only a running one is `expired`."""
+    """End or pause a session at its lifetime, unless that was just moved. Only a running one is `expired`."""
     cause = Cause(Reason.MAX_LIFETIME, f"It reached its max_lifetime_s, {session.max_lifetime_s:g} s")
     unchanged = Q(expires_at=session.expires_at)
     if session.state == State.PAUSED:
         end(session, cause, unchanged, actor=actor)
+    elif session.on_timeout == OnTimeout.PAUSE:
+        reason = "Paused at its timeout"
+        if session.transition_to(Session.pause, unchanged, reason=reason, actor=actor, is_lasting=True):
+            session.enqueue_reconcile()
     elif apply_end_transition(session, Session.expire, cause, unchanged, actor=actor):
         session.enqueue_reconcile()
 

@@ -56,7 +56,7 @@ def is_converged(session: Session, pods: Sequence[Pod]) -> bool:
 
     The pod need not be ready, because a run may close a port. If paused, the price must fit the pod's limit.
     """
-    is_paused = session.state == Session.State.PAUSED
+    is_paused = session.state == Session.State.PAUSED and not session.is_being_captured
     if is_paused and any(pod.freeze_problem != session.freeze_problem for pod in pods):
         return False
     actual = [

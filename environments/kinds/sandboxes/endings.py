@@ -25,7 +25,7 @@ def end(session: Session, cause: Cause, *where: Condition, actor: str) -> bool:
     """
     if session.state in STARTING_STATES or (cause.is_failure and session.state != State.PAUSED):
         won = apply_end_transition(session, Session.fail, cause, *where, actor=actor)
-    elif session.state == State.SNAPSHOTTING:
+    elif session.is_being_captured and not cause.is_failure:
         if cause.reason == Reason.POLICY_VIOLATION:
             return session.update_if_current(*where, pending_end=cause)
         if session.pending_end:
@@ -75,7 +75,8 @@ def begin_final_snapshot(session: Session, reason: str, actor: str, **settings: 
     kept_for = KeptFor.OWNER if session.wants_final_snapshot else kept_for
     origin = Snapshot.Origin.POD if session.workspace == Session.Workspace.IN_POD else Snapshot.Origin.STORE
     columns = {"id": session.final_snapshot_id, "trigger": Snapshot.Trigger.FINAL, **session.snapshot_columns}
-    columns |= {"kept_for": kept_for, "origin": origin, "target_id": session.line_id, **settings}
+    columns |= {"kept_for": kept_for, "origin": origin, "target_id": session.line_id}
+    columns |= {"expires_at": session.retained_until if kept_for == KeptFor.NAME else None, **settings}
     return snapshots.create(session.template, reason=reason, actor=actor, **columns)
 
 
@@ -89,5 +90,7 @@ def _should_keep_files(session: Session, cause: Cause) -> bool:
     """Return whether the session's files can and should be saved when it ends with this cause."""
     if session.discards_files or (session.workspace == Session.Workspace.IN_POD and cause.is_failure):
         return False
+    if cause.reason == Reason.PAUSED or (session.has_id_as_name and session.state == State.PAUSED):
+        return cause.reason != Reason.CLIENT_DELETE or bool(session.wants_final_snapshot)
     choice = session.wants_final_snapshot
     return cause.reason != Reason.CLIENT_DELETE if choice is None else choice

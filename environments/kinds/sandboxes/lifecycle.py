@@ -15,6 +15,7 @@ from environments.catalog import lifecycle as catalog
 from environments.kinds.sandboxes import cleanup, deadlines, pausing, quotas, restarts, snapshotting
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S, Cause, Reason, Session, sessions
+from environments.kinds.sandboxes.pauses.policy import OnTimeout
 from environments.nodes import models as nodes
 from environments.pools import lifecycle as pools
 from environments.runs.reconciler import GUEST_TIMEOUT_S
@@ -34,6 +35,7 @@ from projects.models import Project, project_is_not_halted
 from projects.people import check_not_personal
 from projects.quotas import enforce as enforce_quota
 
+MAX_TOKEN_KEYS = 16
 State = Session.State
 
 
@@ -67,6 +69,8 @@ def create(project: Project, *, actor: str, **settings: Any) -> Session:
     spare = pools.claim(session.template, Session.kind) if _can_use_spare(session, secret_env) else None
     session.id, session.warm = spare.id if spare else new_id(Session.id_prefix), spare is not None
     session.sealed_secret_env = crypto.seal(secret_env, session.pk) if secret_env else ""
+    if session.on_timeout != OnTimeout.END:
+        session.name = session.name or session.pk
     if session.name:
         restarts.claim_name(session, earlier)
     if snapshot:
@@ -91,8 +95,8 @@ def create(project: Project, *, actor: str, **settings: Any) -> Session:
     return session
 
 
-def wake(session: Session, *, actor: str) -> Session:
-    """Return the live session of this one's name, started anew if need be, or raise InvalidTransition."""
+def wake(session: Session, *, actor: str, **settings: Any) -> Session:
+    """Return the live session of this one's name, or start one with `settings`. Raises InvalidTransition."""
     for _ in range(3):
         named = restarts.find_by_name(session.project, session.name) if session.name else None
         latest = named or sessions().get(pk=session.pk)
@@ -103,12 +107,14 @@ def wake(session: Session, *, actor: str) -> Session:
             raise InvalidTransition(f"This session is {latest.state} ({latest.reason}). Start another.")
         with transaction.atomic():
             if restarts.is_asleep(latest):  # Otherwise another caller has started or deleted it.
-                return create(latest.project, actor=actor, restart_of=latest.pk, name=latest.name)
+                return create(latest.project, actor=actor, restart_of=latest.pk, name=latest.name, **settings)
     raise TryAgainSoon("The session keeps changing.", session.pk)
 
 
-def pause(session: Session, *, actor: str) -> None:
-    _pause_or_resume(session, Session.pause, "Paused on request", actor)
+def pause(session: Session, *, actor: str, is_lasting: bool = False) -> None:
+    """Pause the session. A lasting pause keeps its files, under a name, after the hour is up."""
+    is_lasting = is_lasting or session.has_id_as_name
+    _pause_or_resume(session, Session.pause, "Paused on request", actor, is_lasting=is_lasting)
 
 
 def resume(session: Session, *, actor: str) -> None:
@@ -116,7 +122,7 @@ def resume(session: Session, *, actor: str) -> None:
 
 
 def take_snapshot(session: Session, *, actor: str, **settings: Any) -> Snapshot:
-    """Begin a snapshot of a running session, or try the final one of an ended session again."""
+    """Begin a snapshot of a running, paused or sleeping session, or try a failed final one again."""
     disk.admit_new_work()
     if session.is_workspace_kept:
         session.project.raise_if_halted()
@@ -127,13 +133,7 @@ def take_snapshot(session: Session, *, actor: str, **settings: Any) -> Snapshot:
     def attempt() -> bool:
         session.project.raise_if_halted()
         deadlines.end_if_overdue(session, actor)
-        with transaction.atomic():
-            columns = {"id": snapshot_id, **session.snapshot_columns, **settings}
-            reason = f"{snapshot_id} is being captured"
-            won = session.transition_to(Session.snapshot, reason=reason, actor=actor, snapshot_id=snapshot_id)
-            if won:
-                snapshots.create(session.template, reason="Asked for", actor=actor, **columns)
-        return won
+        return snapshotting.begin_snapshot(session, actor, id=snapshot_id, **settings)
 
     session.retry_on_conflict(attempt)
     return Snapshot.objects.get(pk=snapshot_id)
@@ -158,6 +158,17 @@ def set_time_left(session: Session, seconds: float, *, actor: str, at_least: boo
         end_at = session.started_at + timedelta(seconds=lifetime_s) if session.started_at else None
         unchanged = Q(max_lifetime_s=session.max_lifetime_s) & ~Q(expires_at__lte=now)
         return session.update_if_current(unchanged, max_lifetime_s=lifetime_s, expires_at=end_at)
+
+    session.retry_on_conflict(attempt)
+
+
+def record_token_key(session: Session, key_id: str) -> None:
+    """Record that the API key has been given an access token. Only the latest few keys are remembered."""
+
+    def attempt() -> bool:
+        known = session.token_key_ids
+        latest = [*known, key_id][-MAX_TOKEN_KEYS:]
+        return key_id in known or session.update_if_current(Q(token_key_ids=known), token_key_ids=latest)
 
     session.retry_on_conflict(attempt)
 
@@ -245,14 +256,21 @@ def _can_use_spare(session: Session, secret_env: dict[str, str] | None) -> bool:
 
 
 def _pause_or_resume(
-    session: Session, transition: Callable[..., Columns], reason: str, actor: str, *where: Condition
+    session: Session,
+    transition: Callable[..., Columns],
+    reason: str,
+    actor: str,
+    *where: Condition,
+    **arguments: Any,
 ) -> None:
     """Make the transition, and after the commit apply it to the pod without waiting for a reconcile."""
 
     def attempt() -> bool:
         session.project.raise_if_halted()
         deadlines.end_if_overdue(session, actor)
-        return session.transition_to(transition, *where, reason=reason, actor=actor)
+        if session.state == State.PAUSED and session.is_being_captured:
+            raise TryAgainSoon("A snapshot of the session is being captured.", session.pk)
+        return session.transition_to(transition, *where, reason=reason, actor=actor, **arguments)
 
     def sync_pod() -> None:
         with suppress(Unavailable):  # The session stays due, so a reconcile tries again.

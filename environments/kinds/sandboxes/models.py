@@ -12,7 +12,7 @@ from billing import meters
 from billing.metered import Rate
 from billing.tiers import get_tier
 from environments.controller.guests import Contact
-from environments.kinds.sandboxes.pause_policy import OnTimeout, PausePolicy
+from environments.kinds.sandboxes.pauses.policy import OnTimeout, PausePolicy
 from environments.runs.models import DEFAULT_SLOTS, ExecTarget
 from environments.runtime.pod import Pod
 from environments.snapshots import lifecycle as snapshots
@@ -257,7 +257,7 @@ class Session(SecretVariables, PausePolicy, ExecTarget):
         unrouted = {**route_to(None), **self.cleared_guest_columns(), "idle_at": None}
         kept: Columns = {"final_snapshot_id": final_snapshot_id}
         kept = kept if final_snapshot_id else {"sealed_secret_env": ""}
-        if self.state == self.State.RUNNING or not self.paused_at:
+        if self.state in self.run_states or not self.paused_at:
             kept |= {"paused_at": timezone.now()}
         if self.loses_name(cause):
             kept |= {"has_name": False}

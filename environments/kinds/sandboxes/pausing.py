@@ -17,9 +17,11 @@ from environments.runs.guest_requests import MAX_GUEST_SILENCE
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.workloads import RuntimeUnavailable
+from environments.snapshots import lifecycle as snapshots
 from kimo.core.errors import KimoError
 
 FREEZE_REFUSED = "The cluster has refused to lower its CPU limit"
+THAWED_FOR_CAPTURE = "Its guest has CPU while a snapshot is captured"
 
 
 def sync_pod(session: Session, pod: Pod, actor: str, timeout_s: float = 2) -> None:
@@ -27,6 +29,8 @@ def sync_pod(session: Session, pod: Pod, actor: str, timeout_s: float = 2) -> No
     is_paused = session.state == Session.State.PAUSED
     if session.is_pausing_or_resuming or (session.started and pod.frozen and not is_paused):
         _apply_transition(session, pod, actor, timeout_s)
+    elif is_paused and session.is_being_captured:
+        _lend_cpu(session, pod)
     elif is_paused and pod.frozen:
         _record_freeze(session, pod)
     elif is_paused and Session.objects.filter(session.precondition(), pk=session.pk).exists():
@@ -64,6 +68,18 @@ def _take_cpu(session: Session, pod: Pod) -> bool:
         if each.uid == pod.uid and not each.ended_or_terminating:
             _record_freeze(session, each)
     return leaves_none
+
+
+def _lend_cpu(session: Session, pod: Pod) -> None:
+    """Give a paused pod its CPU back, at the running price, so that its guest can send a snapshot.
+
+    The processes that the guest has stopped stay so.
+    """
+    if pod.frozen:
+        current.workloads().thaw(pod, get_tier(session.tier).cpu)
+    else:
+        session.update_if_changed(freeze_problem=THAWED_FOR_CAPTURE)
+    snapshots.enqueue_reconcile(session.last_snapshot_id)
 
 
 def _record_freeze(session: Session, pod: Pod) -> None:

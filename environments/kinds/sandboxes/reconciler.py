@@ -60,7 +60,9 @@ def reconcile(session_id: str, actor: str) -> None:
         _take_step(session, pod, node, actor)
     if session.started:
         is_waiting = session.is_pausing_or_resuming or session.guest_wanted_since or (node and node.problem)
-        is_settled = bool(session.pod_ip) and not (is_waiting or session.evict_at)
+        is_settled = bool(session.pod_ip) and not (
+            is_waiting or session.evict_at or session.has_paused_capture
+        )
         reschedule(session, is_settled=is_settled, after=exec_guests.requeue_delay(session))
     elif session.state in STARTING_STATES:
         after = guests.RETRY_AFTER if pod and pod.serving else REQUEUE_AFTER

@@ -11,6 +11,7 @@ from django.utils import timezone
 from environments.catalog.definition import PortDefinition
 from environments.kinds.sandboxes import deadlines, lifecycle, restarts
 from environments.kinds.sandboxes.models import Reason, Session, sessions
+from environments.kinds.sandboxes.pauses import lifecycle as pauses
 from environments.workloads.routing import IdleTimer, Route, RouteState, Routing
 from kimo.core.errors import InvalidTransition, TryAgainSoon
 
@@ -33,13 +34,14 @@ def find(hosts: Collection[str]) -> dict[str, Session]:
 def describe(session: Session, port: PortDefinition | None) -> Route:
     """Return the gateway's route to the session. With no `port`, the route leads through its guest."""
     state, reason = RouteState.ACTIVE, ""
-    if _has_just_failed(session):
+    is_paused = session.state == Session.State.PAUSED or (session.has_id_as_name and not _is_usable(session))
+    if is_paused and not session.auto_resume_s:
+        state, reason = RouteState.PAUSED, "The session is paused. Resume it"
+    elif _has_just_failed(session):
         state = RouteState.UNHEALTHY
         reason = "Its last session failed. The next request in a moment starts another"
-    elif not _is_usable(session):
+    elif is_paused or not _is_usable(session):
         state, reason = RouteState.SUSPENDED, "It is being woken"
-    elif session.state == Session.State.PAUSED:
-        state, reason = RouteState.PAUSED, "The session is paused. Resume it"
     elif not (session.is_serving and session.pod_ip):
         state, reason = RouteState.STARTING, session.reason
     timer, guest = IdleTimer(session.pk, "session", session.idle_timeout_s), None if port else session.guest
@@ -47,10 +49,15 @@ def describe(session: Session, port: PortDefinition | None) -> Route:
 
 
 def wake(timer: IdleTimer, state: RouteState, actor: str) -> bool:
-    """Start the next session of a name whose last one has ended. Returns whether that was tried."""
+    """Resume a paused session, or start the next one of its name. Returns whether that was tried."""
     if state == RouteState.SUSPENDED:
         with suppress(TryAgainSoon, InvalidTransition):
-            lifecycle.wake(sessions().get(pk=timer.owner_id), actor=actor)
+            session = sessions().get(pk=timer.owner_id)
+            deadlines.end_if_overdue(session, actor)
+            if session.auto_resume_s:
+                pauses.resume_for_request(session, actor)
+            else:
+                lifecycle.wake(session, actor=actor)
     return state == RouteState.SUSPENDED
 
 

@@ -19,10 +19,13 @@ Send = Callable[[Message], Awaitable[None]]
 Application = Callable[[dict[str, Any], Receive, Send], Awaitable[None]]
 
 
-def limit_bodies(application: Application, uploads: tuple[str, ...] = ()) -> Application:
+def limit_bodies(
+    application: Application, uploads: tuple[str, ...] = (), json_puts: tuple[str, ...] = ()
+) -> Application:
     """Wrap the application so that a body over MAX_BODY_BYTES gets 413, and a bad Content-Type gets 400.
 
-    Uploads have no limit here: they are PUTs, and POSTs to a path that begins with one of `uploads`.
+    Uploads have no limit here. They are the POSTs to a path that begins with one of `uploads`, and the PUTs
+    to a path that begins with none of `json_puts`.
     """
 
     async def limited(scope: dict[str, Any], receive: Receive, send: Send) -> None:
@@ -31,7 +34,8 @@ def limit_bodies(application: Application, uploads: tuple[str, ...] = ()) -> App
             parse_header_parameters(content_type.decode("latin-1"))
         except (ValueError, LookupError):
             return await send_error(send, Invalid("The header Content-Type is not valid."))
-        if scope["method"] == "PUT" or (scope["method"] == "POST" and scope["path"].startswith(uploads)):
+        method, is_under = scope["method"], scope["path"].startswith
+        if (method == "PUT" and not is_under(json_puts)) or (method == "POST" and is_under(uploads)):
             return await _stream_upload(application, scope, receive, send)
         if int(dict(scope["headers"]).get(b"content-length", 0)) > MAX_BODY_BYTES:
             return await send_error(send, TOO_LARGE)

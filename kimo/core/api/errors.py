@@ -19,8 +19,12 @@ BY_STATUS: dict[int, type[errors.KimoError]] = {
 
 
 def error_response(error: errors.KimoError) -> JsonResponse:
-    """Return the error as JSON. A TryAgainSoon is marked so that the middleware repeats the request."""
-    response = JsonResponse(error.body, status=error.status, headers=error.headers)
+    """Return the error as JSON."""
+    return _mark_for_retry(JsonResponse(error.body, status=error.status, headers=error.headers), error)
+
+
+def _mark_for_retry(response: JsonResponse, error: errors.KimoError) -> JsonResponse:
+    """Return the response, marked so that the middleware repeats the request if the error is TryAgainSoon."""
     if isinstance(error, errors.TryAgainSoon):
         response.retry_subject = error.subject  # type: ignore[attr-defined]
     return response
@@ -29,7 +33,7 @@ def error_response(error: errors.KimoError) -> JsonResponse:
 def handle_exception(exception: Exception, context: dict[str, Any]) -> JsonResponse | None:
     """Render an exception for DRF in the view's error format, or return None if it is a bug in Kimo."""
     render = getattr(context.get("view"), "render_error", error_response)
-    return render(error) if (error := as_kimo_error(exception)) else None
+    return _mark_for_retry(render(error), error) if (error := as_kimo_error(exception)) else None
 
 
 def as_kimo_error(exception: Exception) -> errors.KimoError | None:

@@ -1,0 +1,1 @@
+"""Copies of a session, which have its files and its variables but none of its processes."""

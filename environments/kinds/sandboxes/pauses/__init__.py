@@ -1,0 +1,1 @@
+"""Pauses that outlast a pod, in which a session keeps its memory for an hour and its files after that."""
