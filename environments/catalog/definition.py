@@ -75,11 +75,21 @@ class Definition(Struct, frozen=True):
     stop_grace_s: int | None = None
     max_busy_s: float = 3600.0
     idle_paths: list[str] = []
+    base_image: str | None = None
+    setup_from: str | None = None
+    workspace_alias: str | None = None
+    workdir: str | None = None
+    ready_file: str | None = None
 
     @property
     def has_image(self) -> bool:
         """Return whether the template names or builds its main image, instead of using the default one."""
         return bool(self.image or self.containerfile)
+
+    @property
+    def login_image(self) -> str | None:
+        """Return the image that `registry_auth` is for."""
+        return self.image or self.base_image
 
     @property
     def has_default_user(self) -> bool:

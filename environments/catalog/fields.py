@@ -100,6 +100,16 @@ class FlagFileField(serializers.CharField):
         return "/" + _clean_relative_path(path[1:])
 
 
+class AbsolutePathField(serializers.CharField):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(max_length=1024, **kwargs)
+
+    def to_internal_value(self, data: Any) -> str:
+        if not (given := super().to_internal_value(data)).startswith("/"):
+            raise ValidationError("Must be an absolute path.")
+        return posixpath.normpath("/" + given.lstrip("/"))
+
+
 class ContainerfileField(serializers.CharField):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(trim_whitespace=False, **kwargs)

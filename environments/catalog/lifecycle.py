@@ -9,7 +9,9 @@ from typing import Any
 
 import msgspec
 from django.db import transaction
-from django.db.models import Q, QuerySet
+from django.db.models import Q, QuerySet, TextField
+from django.db.models.fields.json import KT
+from django.db.models.functions import Coalesce
 
 from environments.catalog import contexts, grants, plans
 from environments.catalog.definition import Definition
@@ -55,9 +57,11 @@ def register(
     sealed = crypto.seal(registry_auth, organization.pk) if registry_auth else ""
     if sealed:
         # Rotating a password makes no new version, and also applies to older versions with this image.
-        versions.filter(stored_definition__image=definition.image).update(sealed_registry_auth=sealed)
+        _with_login_image(versions).filter(login_image=definition.login_image).update(
+            sealed_registry_auth=sealed
+        )
     elif keeps_registry_auth:
-        sealed = _find_registry_auth(versions, definition.image)
+        sealed = _find_registry_auth(versions, definition.login_image)
     # Staff open the private ranges of a version that is not theirs by creating it again.
     opens_ranges = by_staff and newest and not newest.by_staff and egress.find_private(definition.egress)
     if newest and newest.definition_digest == definition.digest() and not opens_ranges:
@@ -66,13 +70,19 @@ def register(
     return _add_version(draft, definition, "Created", actor), True
 
 
+def _with_login_image(versions: QuerySet[Template]) -> QuerySet[Any]:
+    """Return the versions, each annotated with its definition's `login_image`."""
+    names = KT("stored_definition__image"), KT("stored_definition__base_image")
+    return versions.annotate(login_image=Coalesce(*names, output_field=TextField()))
+
+
 def _find_registry_auth(versions: QuerySet[Template], image: str | None) -> str:
     """Return the sealed login of the newest of these versions that has one for the image's repository, or "".
 
     A login is never shown, so it must not follow a new image to a registry that someone else has chosen.
     """
-    with_login = versions.exclude(sealed_registry_auth="").order_by("-created_at")
-    for stored_image, sealed in with_login.values_list("stored_definition__image", "sealed_registry_auth"):
+    with_login = _with_login_image(versions).exclude(sealed_registry_auth="").order_by("-created_at")
+    for stored_image, sealed in with_login.values_list("login_image", "sealed_registry_auth"):
         if image and TAG_AND_DIGEST.sub("", stored_image or "") == TAG_AND_DIGEST.sub("", image):
             return sealed
     return ""

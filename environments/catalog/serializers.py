@@ -24,6 +24,7 @@ from kimo.core.api.fields import (
 DEFAULTS = Definition()
 MAX_POOL_SIZE = 200
 MAX_SERVICES = 8
+NEEDED_FIELDS = {"base_image": "containerfile", "setup_from": "setup", "ready_file": "command"}
 NULLABLE: dict[str, Any] = {"required": False, "allow_null": True}
 
 
@@ -88,6 +89,18 @@ class ServiceSerializer(ProgramSerializer):
 class DefinitionSerializer(ProgramSerializer):
     containerfile = fields.ContainerfileField(**NULLABLE, help_text="In place of `image`.")
     context: Any = fields.DigestField(**NULLABLE, help_text="An archive for the build, in place of `files`.")
+    base_image = serializers.RegexField(
+        r"^\S+\Z", max_length=512, **NULLABLE, help_text="The image that `FROM localhost/base` means."
+    )
+    setup_from = LabelField(max_length=32, **NULLABLE, help_text="A version whose files `setup` begins with.")
+    workspace_alias = serializers.RegexField(
+        r"^/home/\w[\w.-]{0,63}\Z",
+        **NULLABLE,
+        error_messages={"invalid": "Must be a folder directly in /home, such as /home/user."},
+        help_text="A second path to a session's workspace.",
+    )
+    workdir = fields.AbsolutePathField(**NULLABLE, help_text="Where E2B commands and terminals start.")
+    ready_file = fields.AbsolutePathField(**NULLABLE, help_text="A session runs only once this file exists.")
     setup = fields.CommandField(required=False, help_text="Run once, to make each workspace's first files.")
     files = fields.FilesField(required=False)
     archive = fields.DigestField(**NULLABLE, help_text="An archive whose files each workspace begins with.")
@@ -168,12 +181,15 @@ class TemplateInput(DefinitionSerializer):
                 raise ValidationError({"flag_file": error.detail}) from None
         if data.get("image") and data.get("containerfile"):
             raise ValidationError({"containerfile": "Give this or an `image`, and not both."})
-        if data.get("context") and not data.get("containerfile"):
-            raise ValidationError({"context": "It needs a `containerfile` to be built with."})
+        if data.get("context") and not (data.get("containerfile") or data.get("setup")):
+            raise ValidationError({"context": "It needs a `containerfile` to be built with, or a `setup`."})
+        for name, needed in NEEDED_FIELDS.items():
+            if data.get(name) and not data.get(needed):
+                raise ValidationError({name: f"It needs a `{needed}`."})
         has_http_port = any(port.get("protocol", "http") == "http" for port in ports)
         if data.get("idle_paths") and not has_http_port:
             raise ValidationError({"idle_paths": "They need an HTTP port: add one to `ports`."})
-        if "registry_auth" in data and not data.get("image"):
+        if "registry_auth" in data and not (data.get("image") or data.get("base_image")):
             raise ValidationError({"registry_auth": "It needs an `image` to log in for."})
         max_ttl = data.get("max_ttl", DEFAULTS.max_ttl)
         if data.setdefault("ttl", min(DEFAULTS.ttl, max_ttl)) > max_ttl:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from environments.catalog import image_volumes
 from environments.catalog.pods import seed_pod_spec
-from environments.controller import guests, helper_pods, pod_actions
+from environments.controller import guests, helper_pods, pod_actions, ready_files
 from environments.nodes.models import is_closed
 from environments.pools.kinds import pooled_kinds
 from environments.pools.models import Pool, Spare, run_id
@@ -94,7 +94,8 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
     lacks_ports = pooled.is_deployed and any(port.public for port in spec.ports) and not spare.public_ports
     if pod and pod.serving and not lacks_ports:
         with suppress(guests.GuestNotReady):
-            contact = guests.start(pod) if pooled.needs_guest else None
+            ready_file = template.definition.ready_file
+            contact = ready_files.start_guest_and_check(pod, ready_file) if pooled.needs_guest else None
             spare.update_if_current(
                 state=State.READY, run=run_id(pod), guest_contact=contact, ready_at=timezone.now()
             )

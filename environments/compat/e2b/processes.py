@@ -93,7 +93,7 @@ async def start(call: EnvdCall) -> Stream:
         new_id(terminals.ID_PREFIX if size else "job"),
         [config.cmd, *config.args],
         call.session.run_variables | config.envs,
-        config.cwd,
+        config.cwd or call.session.definition.workdir or "",
         terminals.SCROLLBACK_BYTES,
         call.timeout_s,
         size,

@@ -26,7 +26,8 @@ def sandbox_spec(
     # With no port to serve, an image's own command is most often a prompt, which would exit at once.
     command = spec.command if definition.command or definition.ports else IDLE_COMMAND
     probe = spec.probe if definition.command or definition.has_image else None  # A run may open its ports.
-    spec = replace(spec, scratch_alias="" if definition.has_image else E2B_HOME, restart=False)
+    alias = definition.workspace_alias or ("" if definition.has_image else E2B_HOME)
+    spec = replace(spec, scratch_alias=alias, restart=False)
     spec = replace(spec, store_path=storage.session_workspace(ref.owner.id).path)
     grace_s = definition.stop_grace_s or (IDLE_GRACE_S if definition.runs_nothing else spec.grace_s)
     return bundle.add_guest(replace(spec, command=command, ports=private, probe=probe, grace_s=grace_s))
