@@ -51,6 +51,7 @@ SOURCE_REGISTRIES = builds.source_registries()
 ARCHITECTURE = builds.architecture()
 BUILD_SIZE = builds.pod_size()
 BUILD_NETWORKS = config.networks("KIMO_BUILD_NETWORKS")
+EGRESS_PRIVATE_NAMES = name_servers.private_names()
 BUILD_DEADLINE_S = config.seconds("KIMO_BUILD_DEADLINE_S", "30m")
 ADVISORIES = config.path("KIMO_ADVISORIES")
 SCAN_FAILS_ON = config.choice("KIMO_SCAN_FAILS_ON", "high", "critical", "medium", "low", "unknown", "never")
@@ -82,6 +83,7 @@ KUBERNETES: dict[str, Any] = {
     "gateway_namespace": config.text("KIMO_GATEWAY_NAMESPACE"),
     "gateway_networks": config.networks("KIMO_GATEWAY_NETWORKS"),
     "dns_networks": name_servers.networks(),
+    "egress_address": name_servers.egress_address(),
     "cluster_networks": config.networks("KIMO_CLUSTER_NETWORKS"),
 }
 
@@ -148,6 +150,7 @@ INSTALLED_APPS = [
     "environments.kinds.workspaces",
     "environments.kinds.challenges",
     "environments.kinds.sandboxes",
+    "environments.egress",
     "environments.builds",
     "environments.compat.ctfd",
 ]

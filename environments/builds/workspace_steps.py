@@ -14,7 +14,7 @@ from environments.catalog.pods import IDLE_COMMAND, pod_spec
 from environments.controller import guests
 from environments.guest import bundle
 from environments.pools.kinds import pooled_kinds
-from environments.runtime import current
+from environments.runtime import current, egress
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, PodSpec
 from environments.snapshots import lifecycle as snapshots
@@ -135,6 +135,9 @@ def _boot_spec(template: Template) -> PodSpec:
 def _setup_spec(template: Template) -> PodSpec:
     """Return the spec of an idle pod for `setup`. It has egress, since a setup usually installs packages."""
     spec = pod_spec(template, step_pods.pod_ref(template, SETUP_ROLE), None, {}, None)
-    networks = (*settings.BUILD_NETWORKS, *(spec.egress if isinstance(spec.egress, tuple) else ()))
+    own = egress.parse(spec.egress)
+    allowed = egress.from_entries([egress.ANYWHERE, *own.names])
     idle = replace(spec, command=IDLE_COMMAND, ports=(), probe=None, services=(), restart=False, grace_s=1)
-    return bundle.add_guest(replace(idle, egress=True, extra_egress=networks))
+    return bundle.add_guest(
+        replace(idle, egress=allowed, extra_egress=(*settings.BUILD_NETWORKS, *own.networks))
+    )

@@ -72,6 +72,8 @@ class Pod(Struct, frozen=True, kw_only=True):
     allows_debugging: bool = False
     allows_exec: bool = False
     """Whether a pod that allows debugging is made for running commands. Only Kubernetes has such pods."""
+    egress: bool | tuple[str, ...] | None = None
+    """What it may reach now. It may be None if that has no host names and cannot be changed."""
     debug_containers: tuple[DebugContainerStatus, ...] = ()
     """The debug containers that have been added to the pod, oldest first."""
     grace_s: int = 0

@@ -217,6 +217,10 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     """Whether its workspace may belong to another user. The local runtime checks that at every start."""
     capabilities: tuple[str, ...] = ()
     egress: bool | tuple[str, ...] = False
+    egress_limit: bool | tuple[str, ...] = False
+    """The most that `Workloads.set_egress` may open later. The pod's network is prepared for that."""
+    private_names: tuple[str, ...] = ()
+    """The names and wildcards that the local runtime lets `egress` reach at a private address."""
     extra_egress: tuple[str, ...] = field(default=(), name="further_egress")
     extra_hosts: tuple[tuple[str, int], ...] = field(default=(), name="further_hosts")
     """Hosts and ports that the local runtime lets the pod reach, whatever their addresses are."""

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from environments.runtime.kubernetes import containers, early_pass, image_volumes, manifests
+from environments.runtime.kubernetes import containers, early_pass, image_volumes, manifests, pod_egress
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.kubernetes.cpu_limit import explain_freeze_problem, has_frozen_cpu
 from environments.runtime.pod import (
@@ -53,6 +53,7 @@ def read_pod(manifest: Manifest) -> Pod:
         loses_workspace=any(volume["name"] == containers.SCRATCH for volume in spec.get("volumes", [])),
         allows_debugging=any(volume["name"] == containers.DEBUG for volume in spec.get("volumes", [])),
         allows_exec=manifests.ALLOWS_EXEC in annotations,
+        egress=pod_egress.read(annotations),
         debug_containers=tuple(
             _read_debug_status(each, status) for each in spec.get("ephemeralContainers", [])
         ),

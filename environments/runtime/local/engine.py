@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import psutil
 
+from environments.runtime.egress_filter.refusals import Refusal
 from environments.runtime.local import process_trees
 from environments.runtime.spec import PodSpec, ProgramSpec
 from environments.runtime.workloads import EXEC_TIMEOUT_S, MAX_EXEC_BYTES, ExecResult, Isolation
@@ -78,6 +79,8 @@ class Sandbox(Protocol):
     shares_pids: bool
     warning: str
     failure_hint: str
+    on_refusals: Callable[[list[Refusal]], None]
+    """Is called with what the pod's egress filter has refused."""
 
     async def pull(self, report: Callable[[str], None]) -> None:
         """Get the pod's images, and call `report` with a line on the progress. Raises CannotPull."""
@@ -90,6 +93,9 @@ class Sandbox(Protocol):
 
     async def connect(self, port: int) -> Streams:
         """Open a connection to one of the inner ports, or raise OSError."""
+
+    async def set_egress(self, allowed: bool | tuple[str, ...]) -> None:
+        """Replace what the pod may reach, before or after `open`. Raises OSError."""
 
     async def wait_for_network_loss(self) -> None:
         """Wait until the pod has lost its network for good, which may be never."""

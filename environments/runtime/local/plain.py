@@ -74,6 +74,7 @@ class PlainSandbox:
     def __init__(self, spec: PodSpec, isolation: Isolation, ledger: PidRegistry, demo: Path | None) -> None:
         self._spec, self._isolation, self._ledger, self._demo = spec, isolation, ledger, demo
         self.ip, self.ports, self.inner_ports, self.warning = "", dict[str, int](), dict[str, int](), ""
+        self.on_refusals: Any = None
 
     async def pull(self, report: Any) -> None:
         """Pull nothing, and raise CannotPull if the pod needs any image but the built-in one, or buildah."""
@@ -121,6 +122,10 @@ class PlainSandbox:
 
     async def connect(self, port: int) -> Streams:
         return await asyncio.open_connection(self.ip if port in self.ports.values() else LOOPBACK, port)
+
+    async def set_egress(self, allowed: bool | tuple[str, ...]) -> None:
+        """Raise OSError, since the pod uses the machine's own network."""
+        raise OSError(self._isolation.problem)
 
     async def wait_for_network_loss(self) -> None:
         """Wait for ever, since the pod uses the machine's own network."""

@@ -80,7 +80,7 @@ def _process_config(container: ContainerSpec) -> Json:
     requested = HELPER_CAPABILITIES if spec.is_helper else spec.capabilities
     # The guest must see into the processes of other users, to find their ports and their children.
     names = {*ROOT_CAPABILITIES, *requested, *(["SYS_PTRACE"] if spec.allows_exec else [])}
-    names -= {"NET_ADMIN"} if spec.egress else set()  # It could take over the pod's router.
+    names -= {"NET_ADMIN"} if spec.egress or spec.egress_limit else set()  # It could take over the router.
     bounding = [f"CAP_{name}" for name in sorted(names)]
     ambient = [] if account.uid == 0 else [name for name in bounding if name[4:] in requested]
     effective = bounding if account.uid == 0 else ambient
