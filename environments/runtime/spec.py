@@ -18,6 +18,8 @@ MAX_GRACE_S = 600
 MAX_IMAGE_VOLUMES = 32
 USER_ID = 1000
 USER_NAME = "user"
+# Tells a program of Kimo's that starts as root whose pod it is: "uid:gid", and then any further groups.
+DEFAULT_USER_VARIABLE = "KIMO_DEFAULT_USER"
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The local runtime's own image. No registry can have an image of this name.
 BUILTIN_IMAGE = "(built-in)"
@@ -242,6 +244,13 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     restart: bool = True
     allows_exec: bool = False
     """Whether the pod is made for running commands. The local runtime also sets up pip, PATH and ptrace."""
+    switches_users: bool = False
+    """Whether an exec and a restore should start as root, so that they can act for any user.
+
+    Where the runtime can do that, they get DEFAULT_USER_VARIABLE. The main command keeps its user.
+    """
+    is_idle: bool = False
+    """Whether the main command is Kimo's own, and only keeps the pod alive."""
     allows_debugging: bool = False
     """Whether Kimo may exec and add debug containers. The pod gains only an empty, read-only DEBUG_FOLDER."""
     gated: bool = False

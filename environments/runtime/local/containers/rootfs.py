@@ -27,11 +27,14 @@ class RootFilesystem:
     ids: IdMap
 
     def mount(self, scratch: Path, owner: int) -> None:
-        """Mount the overlay, with its writable layer in `scratch`. The user `owner` may write to `/`."""
+        """Mount the overlay, with its writable layer in `scratch`.
+
+        The group `owner` may add entries to `/`, but not replace root's, since root runs programs from there.
+        """
         for name in ("upper", "work"):
             (scratch / name).mkdir(parents=True)
-        (scratch / "upper").chmod(0o755)
-        os.chown(scratch / "upper", self.ids.to_host(owner), self.ids.to_host(owner))
+        os.chown(scratch / "upper", self.ids.to_host(0), self.ids.to_host(owner))
+        (scratch / "upper").chmod(0o1775 if owner else 0o755)
         mounts.overlay([*map(Path, self.image.layers)], scratch / "upper", scratch / "work", self.path)
         for folder in ("/tmp", "/var/tmp"):
             if not paths.resolve(self.path, folder).exists():
