@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from contextlib import AbstractAsyncContextManager, aclosing
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import quote
 
 from environments.guest.client import Guest, Location
@@ -19,6 +19,18 @@ MAX_FILE_BYTES = 10 * 2**30
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 3072
 MAX_LINK_BYTES = 4095
+
+
+class FileStore(Protocol):
+    """Files that belong to no workload, such as a volume's."""
+
+    disk_limit_bytes: int
+
+    def connect(self) -> AbstractAsyncContextManager[Guest]:
+        """Return a context that waits for a guest which has the files, and keeps its pod up."""
+
+
+FileTarget = ExecTarget | FileStore
 
 
 def locate(root: str, path: bytes) -> Location:
@@ -43,7 +55,7 @@ def _check_length(path: bytes) -> None:
 
 
 async def download(
-    target: ExecTarget, at: Location, after: str, limit: int, *, is_activity: bool = True
+    target: FileTarget, at: Location, after: str, limit: int, *, is_activity: bool = True
 ) -> tuple[FileReply, AsyncGenerator[bytes, None]]:
     """Return the entry, and a generator of a file's bytes that holds the connection until it ends.
 
@@ -63,7 +75,7 @@ async def download(
 
 
 async def upload(
-    target: ExecTarget,
+    target: FileTarget,
     at: Location,
     content: AsyncIterable[bytes],
     size: int = 0,
@@ -92,7 +104,7 @@ async def upload(
         return await guest.put_file(at, limit_size(), mode, labels)
 
 
-async def put_link(target: ExecTarget, at: Location, content: AsyncIterable[bytes]) -> FileReply:
+async def put_link(target: FileTarget, at: Location, content: AsyncIterable[bytes]) -> FileReply:
     """Make a symlink whose target is the content, and return its entry."""
     destination = b""
     async for chunk in content:
@@ -105,13 +117,15 @@ async def put_link(target: ExecTarget, at: Location, content: AsyncIterable[byte
         return await guest.put_link(at, quote(destination))
 
 
-async def delete(target: ExecTarget, at: Location) -> FileReply:
+async def delete(target: FileTarget, at: Location) -> FileReply:
     async with _connect(target, at) as guest:
         return await guest.delete_file(at)
 
 
 def _connect(
-    target: ExecTarget, at: Location, is_activity: bool = True
+    target: FileTarget, at: Location, is_activity: bool = True
 ) -> AbstractAsyncContextManager[Guest]:
     """Connect to the guest for a file call. A helper pod can stand in for it only for the workspace."""
+    if not isinstance(target, ExecTarget):
+        return target.connect()
     return guest_connection(target, is_activity=is_activity, for_files=at.root == WORKSPACE_VARIABLE)

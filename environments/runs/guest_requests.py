@@ -11,6 +11,7 @@ from environments.controller import guests, helper_pods, pod_actions
 from environments.controller.guests import Contact, GuestFailed, GuestNotReady
 from environments.controller.helper_pods import HelperResult
 from environments.runs import queue
+from environments.runs.file_servers import FileServerOwner
 from environments.runs.models import ExecTarget, Run, without_output
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodSpec
@@ -93,11 +94,12 @@ def cancel_running(target: ExecTarget, cause: str, actor: str) -> None:
     queue.enqueue_next(target)
 
 
-def run_file_server(target: ExecTarget, spec: PodSpec | None, pods: Sequence[Pod]) -> HelperResult:
+def run_file_server(target: FileServerOwner, spec: PodSpec | None, pods: Sequence[Pod]) -> HelperResult:
     """Run the file server's pod, delete the other `pods`, and save its address. With no spec, only delete."""
     helper, contact = helper_pods.run_only(spec, pods), None
     if helper.pod and helper.pod.is_running and target.may_use_file_server:
         contact = {**guests.address_in(helper.pod), "generation": helper.pod.ref.generation}
-    target.update_if_changed(files_contact=contact)
+    if contact != target.files_contact:
+        target.update_if_current(files_contact=contact, due_at=deadlines.due_soon())
     pod_actions.delete_dead([helper.pod] if helper.pod else [])
     return helper

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from ipaddress import ip_address
+from pathlib import PurePosixPath
 
 from msgspec import Struct, field
 
@@ -14,6 +15,8 @@ FILES_FOLDER = "/kimo/files"
 WORKSPACE_VARIABLE = "WORKSPACE"
 WORKSPACE_FOLDER = "/workspace"
 ALIAS_VARIABLE = "WORKSPACE_ALIAS"
+# The mount point of the volume that a pod finds at $VOLUME.
+VOLUME_FOLDER = "/volume"
 MAX_GRACE_S = 600
 MAX_IMAGE_VOLUMES = 32
 USER_ID = 1000
@@ -89,6 +92,8 @@ class Mount(Struct, frozen=True):
     volume: str = ""
     """The id of a volume to mount in place of the shared one. `size_mib` is then its size."""
     size_mib: int = 0
+    aliases: tuple[str, ...] = ()
+    """More mount points, which a user has chosen. Kimo's own containers must never use them."""
 
     @property
     def folder(self) -> str:
@@ -274,6 +279,15 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     def fills_workspace(self) -> bool:
         """Return whether files are put into a new workspace before the pod's programs start."""
         return bool(self.scratch or self.init_container)
+
+    @property
+    def workspace_mount_points(self) -> list[str]:
+        """Return the workspace's folders that have a mount at or below them, each after its parents."""
+        aliases = (PurePosixPath(alias) for mount in self.mounts for alias in mount.aliases)
+        inner = [
+            each.relative_to(WORKSPACE_FOLDER) for each in aliases if each.is_relative_to(WORKSPACE_FOLDER)
+        ]
+        return sorted({str(folder) for each in inner for folder in (each, *each.parents[:-1])})
 
     @property
     def port_numbers(self) -> dict[str, int]:

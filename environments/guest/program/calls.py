@@ -10,6 +10,7 @@ from .capture import send_workspace
 from .channel import Channel
 from .clock import clock
 from .process import ManagedProcess, ProcessSpec
+from .volume_files import VolumeCalls, within_size
 from .wire import LISTENER_TIMEOUT_S, CallError, JsonObject
 
 MAX_TERMINALS = 16
@@ -20,12 +21,12 @@ CAPTURE_TIMEOUT_S = 20
 KEEPALIVE_S = 10
 
 
-class GuestCalls:
+class GuestCalls(VolumeCalls):
     """Each public method is one call. Their names and parameter names are part of the protocol."""
 
     get_file = staticmethod(files.get_file)
-    put_file = staticmethod(files.put_file)
-    put_link = staticmethod(files.put_link)
+    put_file = staticmethod(within_size(files.put_file))
+    put_link = staticmethod(within_size(files.put_link))
     delete_file = staticmethod(files.delete_file)
     inspect = staticmethod(folders.inspect)
     walk = staticmethod(folders.walk)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from urllib.parse import quote
 
-from . import files, sparse
+from . import files, sparse, volumes
 from .channel import Channel
 from .wire import HARD_LINK, MAX_DEPTH, TREE_CHUNK_BYTES, TREE_HEADER_BYTES, CallError
 
@@ -30,6 +30,7 @@ class TreeSender:
         self._entries: list[list[object]] = []
         self._header_bytes, self._data = 0, bytearray()
         self._hard_links: dict[tuple[int, int], int] = {}
+        self._volume_roots = volumes.identify_roots()
 
     def send_tree(self, root: bytes) -> None:
         """Send everything under `root`. The caller sends the final frame, which has `is_last`."""
@@ -81,6 +82,8 @@ class TreeSender:
         inode = status.st_dev, status.st_ino
         if stat.S_ISLNK(status.st_mode):
             append_entry("link", target=quote(os.readlink(name, dir_fd=folder_fd)))
+        elif inode in self._volume_roots:
+            append_entry("folder")
         elif stat.S_ISDIR(status.st_mode):
             append_entry("folder")
             with files.open_readable(folder_fd, name, status) as child_fd:

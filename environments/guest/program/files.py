@@ -1,8 +1,8 @@
 """The calls that read, write and delete one file. Paths are percent-encoded, so that any name fits in JSON.
 
-A path is relative to a root: WORKSPACE, VOLUME or ANYWHERE. The security boundary is the sandbox, since the
-guest sees only what its commands see. The checks here only keep a caller from following a symlink to a file
-that it did not mean, and ANYWHERE skips them.
+A path is relative to a root: WORKSPACE, VOLUME, any volume's own variable, or ANYWHERE. The security boundary
+is the sandbox, since the guest sees only what its commands see. The checks here only keep a caller from
+following a symlink to a file that it did not mean, and ANYWHERE skips them.
 """
 
 import heapq
@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from urllib.parse import quote, unquote_to_bytes
 
+from . import volumes
 from .channel import Channel
 from .wire import ANYWHERE, CHUNK_BYTES, CallError, JsonObject
 
@@ -135,7 +136,9 @@ def delete_file(channel: Channel, root: str, path: str) -> None:
     elif name:
         full_path = os.path.join(_resolve(root, folder), unquote_to_bytes(name))
     else:
-        raise CallError("invalid", f"The {root.lower()} itself cannot be deleted.")
+        raise CallError(
+            "invalid", f"The {'workspace' if root == 'WORKSPACE' else 'volume'} itself cannot be deleted."
+        )
     entry = describe_entry(full_path, os.lstat(full_path))
     with write_lock:
         if entry["type"] == "folder":
@@ -216,6 +219,8 @@ def _resolve(root: str, path: str) -> bytes:
     """Return the real path of a quoted path under `root`. Unless that is ANYWHERE, it must stay in ROOTS."""
     if root == ANYWHERE:
         return os.path.realpath(expand_quoted(path))
+    if root not in ROOTS:
+        return volumes.resolve(root, path)
     roots = {name: os.path.realpath(os.environb[name.encode()]) for name in ROOTS if name in os.environ}
     if root not in roots:
         raise CallError("invalid", f"There is no {root.lower()} here.")

@@ -2,17 +2,19 @@
 
 import resource
 
-from . import files, revisions, server, sizes
+from . import files, revisions, server, sizes, volumes
 from .capture import send_workspace
 from .channel import Channel
+from .draining import DrainingCalls
+from .volume_files import VolumeCalls, within_size
 
 
-class HelperCalls:
+class HelperCalls(VolumeCalls):
     """The calls that a helper pod serves. Their names and parameter names are part of the protocol."""
 
     get_file = staticmethod(files.get_file)
-    put_file = staticmethod(files.put_file)
-    put_link = staticmethod(files.put_link)
+    put_file = staticmethod(within_size(files.put_file))
+    put_link = staticmethod(within_size(files.put_link))
     delete_file = staticmethod(files.delete_file)
     describe_revision = staticmethod(revisions.describe_revision)
     send_manifest = staticmethod(revisions.send_manifest)
@@ -33,4 +35,5 @@ def main() -> None:
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if hard_limit != resource.RLIM_INFINITY:  # Each level of folders takes a descriptor.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    server.serve(*server.listen_on_pod_port(), HelperCalls())
+    calls = DrainingCalls(HelperCalls()) if volumes.list_mounted() else HelperCalls()
+    server.serve(*server.listen_on_pod_port(), calls)

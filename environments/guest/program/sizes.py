@@ -3,10 +3,10 @@
 import os
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 
-from . import files, server
+from . import files, server, volumes
 from .channel import Channel
 from .wire import CallError
 
@@ -20,15 +20,18 @@ _measure_lock = threading.Lock()
 def measure(channel: Channel, limits: dict[str, int]) -> None:
     """Send the bytes that each of these folders in $WORKSPACE takes, counted until they pass its limit."""
     with server.acquire_or_raise(_measure_lock, CallError("busy", "A measurement is already running.")):
-        root = os.environb[b"WORKSPACE"]
-        sizes = [_count_bytes(os.path.join(root, path.encode()), limit) for path, limit in limits.items()]
+        root, mounted = os.environb[b"WORKSPACE"], volumes.identify_roots()
+        sizes = [
+            count_bytes(os.path.join(root, path.encode()), limit, mounted) for path, limit in limits.items()
+        ]
     channel.send({"sizes": sizes})
 
 
-def _count_bytes(top: bytes, limit: int) -> int:
+def count_bytes(top: bytes, limit: int, skipped: Collection[tuple[int, int]] = ()) -> int:
     """Return the disk that the folder uses, counted until past `limit`, or `limit + 1` if it is too deep.
 
     Symlinks are not followed, and hard links count once. The result is at least BYTES_PER_FILE per entry.
+    `skipped` has the device and inode of each folder whose content does not count.
     """
     used_bytes = count = 0
     counted_inodes: set[int] = set()
@@ -45,7 +48,7 @@ def _count_bytes(top: bytes, limit: int) -> int:
                 status, count = os.lstat(name, dir_fd=folder_fd), count + 1
                 if status.st_ino not in counted_inodes:
                     used_bytes += status.st_blocks * 512
-                if stat.S_ISDIR(status.st_mode):
+                if stat.S_ISDIR(status.st_mode) and (status.st_dev, status.st_ino) not in skipped:
                     with ExitStack() as opening:
                         child_fd = opening.enter_context(files.open_readable(folder_fd, name, status))
                         children = map(os.fsencode, os.listdir(child_fd))

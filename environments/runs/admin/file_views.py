@@ -22,15 +22,18 @@ from projects import quotas
 ICONS = {"file": "draft", "folder": "folder", "link": "link"}
 
 
-def describe_folder(request: HttpRequest, target: ExecTarget) -> dict[str, Any]:
-    """Return the context of the page of the folder that the URL names: its place, and the way up."""
-    root = "volume" if request.GET.get("at") == "volume" else "workspace"
+def describe_folder(request: HttpRequest, target: ExecTarget | None) -> dict[str, Any]:
+    """Return the context of the page of the folder that the URL names: its place, and the way up.
+
+    With no `target`, it is a volume's own page.
+    """
+    root = "volume" if not target or request.GET.get("at") == "volume" else "workspace"
     names = [quote(unquote_to_bytes(each)) for each in request.GET.get("path", "").split("/") if each]
     crumbs = [
         (unquote(name), _page_url(root, "/".join(names[:depth]))) for depth, name in enumerate([root, *names])
     ]
     other_root = "workspace" if root == "volume" else getattr(target, "volume_id", None) and "volume"
-    return {"at": root, "path": "/".join(names), "crumbs": crumbs, "other_root": other_root}
+    return {"at": root, "path": "/".join(names), "crumbs": crumbs, "other_root": target and other_root}
 
 
 def transfer(admin: Any, request: HttpRequest, target: ExecTarget) -> HttpResponseBase:
@@ -47,8 +50,14 @@ def transfer(admin: Any, request: HttpRequest, target: ExecTarget) -> HttpRespon
         admin.prepare_for_exec(target, get_user_scope(request).actor)
     elif not (target.is_up or target.is_transitional):
         raise InvalidTransition(f"This {target.kind} is {target.state}, so its files cannot be reached.")
+    return respond(request, target, location)
+
+
+def respond(request: HttpRequest, target: Any, location: Location) -> HttpResponseBase:
+    """Return the response to a call of the file browser, for a workload or a volume that may be used."""
+    query = streams.parse(DownloadQuery, request.GET)
     match request.method:
-        case "GET" if is_listing:
+        case "GET" if "list" in request.GET:
             return DeferredResponse(lambda: _list(request, target, location, query))
         case "GET":
             return DeferredResponse(lambda: _download(target, location))

@@ -15,12 +15,12 @@ from rest_framework.utils.urls import replace_query_param
 from environments.guest.client import Location
 from environments.guest.replies import FileEntry, FileReply
 from environments.runs import files
-from environments.runs.api.commands import RunsViewSet
 from kimo.core.api.deferred import BINARY_REQUEST, BINARY_RESPONSE, DeferredResponse, stream_bytes
 from kimo.core.api.fields import ChoiceField, Filters
-from kimo.core.api.views import route
+from kimo.core.api.views import StateMachineViewSet, route
 from kimo.core.errors import Invalid
 from projects import quotas
+from projects.views import ScopedViewSet
 
 FILE_PATH = r"/files/(?P<path>[\s\S]*)"
 FILE_ACTIONS = ("get_file", "list_files", "put_file", "delete_file")
@@ -69,7 +69,11 @@ class EntrySerializer(serializers.Serializer):
         return datetime.fromtimestamp(entry.modified, UTC)
 
 
-class FilesViewSet(RunsViewSet):
+class FilesViewSet(ScopedViewSet, StateMachineViewSet):
+    def wake_target(self) -> Any:
+        """Return what has the files that the request names, after waking it. Raises if it cannot be used."""
+        raise NotImplementedError
+
     @route(
         FILE_PATH,
         response=BINARY_RESPONSE | {(200, "application/json"): EntrySerializer(many=True)},
@@ -120,10 +124,12 @@ class FilesViewSet(RunsViewSet):
         return _respond_with_entry(lambda: files.delete(target, at))
 
     def _locate(self, query: dict[str, Any]) -> Location:
-        """Return the location that the request names, from its raw URL, since a name need not be UTF-8."""
+        return files.locate(query["at"], self.get_raw_path())
+
+    def get_raw_path(self) -> bytes:
+        """Return the file's path from the request's raw URL, since a name need not be UTF-8."""
         raw_path = unquote_to_bytes(cast(ASGIRequest, self.request).scope["raw_path"])
-        path = raw_path.partition(f"/{self.kwargs['id']}/files/".encode())[2]  # A name can be "files".
-        return files.locate(query["at"], path)
+        return raw_path.partition(f"/{self.kwargs['id']}/files/".encode())[2]  # A name can be "files".
 
 
 def _respond_with_entry(call: Callable[[], Awaitable[FileReply]]) -> DeferredResponse:

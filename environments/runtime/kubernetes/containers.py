@@ -33,7 +33,17 @@ SEEDER = "seed"
 INIT_CONTAINER = "prelude"
 COPY_SHELL, COPY_PASSWD, CHOWN = "copy-shell", "copy-passwd", "chown"
 COPY_TOOLS, COPY_VOLUMES = "copy-tools", "volumes"
-INIT_CONTAINERS = (COPY_SHELL, COPY_PASSWD, SEEDER, INIT_CONTAINER, COPY_TOOLS, COPY_VOLUMES, CHOWN)
+MOUNT_POINTS = "mount-points"
+INIT_CONTAINERS = (
+    MOUNT_POINTS,
+    COPY_SHELL,
+    COPY_PASSWD,
+    SEEDER,
+    INIT_CONTAINER,
+    COPY_TOOLS,
+    COPY_VOLUMES,
+    CHOWN,
+)
 # A VOLUME in one of these is not kept, since Kimo or the container runtime has its own mounts there.
 RESERVED_FOLDERS = ("/kimo/", "/dev/", "/proc/", "/sys/")
 SEED_KEY = "scratch.tar.gz"
@@ -126,6 +136,7 @@ def container(spec: PodSpec, program: ProgramSpec) -> Manifest:
     if spec.scratch_alias:
         paths[ALIAS_VARIABLE] = spec.scratch_alias
         mounts.append(workspace_mount(spec) | {"mountPath": spec.scratch_alias})
+    mounts += [volume_mount(each) | {"mountPath": alias} for each in spec.mounts for alias in each.aliases]
     home = next(iter(paths.values()), "/tmp")
     paths |= {variable: f"{home}/{path}" for variable, path in spec.paths.items()}
     if spec.files:

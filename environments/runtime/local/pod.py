@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from environments.runtime import seeds
 from environments.runtime.local.debugging import DebugContainers
-from environments.runtime.local.disks import remove_tree
+from environments.runtime.local.disks import make_mount_points, remove_tree
 from environments.runtime.local.engine import Bind, CannotPull, CannotStart
 from environments.runtime.local.machine import NODE_NAME, Machine
 from environments.runtime.local.plain import WILDCARD_ADDRESSES
@@ -217,6 +217,8 @@ class LocalPod:
         try:
             if (init := self.spec.init_container) and not await self._run_init_container(init, binds[0]):
                 return
+            if mount_points := self.spec.workspace_mount_points:
+                make_mount_points(binds[0].source, mount_points)
             own_binds = [*self._secret_binds(), *self._memory_binds()]
             own_binds += self.debug_containers.open(self.folder / "debug")
             async with asyncio.TaskGroup() as group:
@@ -245,6 +247,10 @@ class LocalPod:
             binds.insert(0, Bind(WORKSPACE_VARIABLE, source, WORKSPACE_FOLDER, read_only=False))
             if spec.scratch_alias:
                 binds.append(Bind(ALIAS_VARIABLE, source, spec.scratch_alias, read_only=False))
+        for mount in spec.mounts:
+            binds += [
+                Bind("", self.machine.source_of(mount), alias, mount.read_only) for alias in mount.aliases
+            ]
         if spec.files:
             source = self._create_folder(self.folder / "files", spec.files)
             binds.append(Bind(FILES_VARIABLE, source, FILES_FOLDER, read_only=True))
