@@ -18,7 +18,10 @@ class ProjectQuery(serializers.Serializer):
 
 
 class PortInput(Input):
-    port = LabelField(required=False, help_text="The name of an HTTP port. Defaults to the first.")
+    port = LabelField(
+        required=False,
+        help_text="The name of an HTTP port, or in a session any number. Defaults to the first.",
+    )
 
 
 class LoginSerializer(serializers.Serializer):

@@ -25,6 +25,7 @@ WORK_COMMANDS = {
     "logs": ("inspection", "Show or follow the output of a workload, a run or a build."),
     "top": ("top", "Show the CPU, memory and disk that workloads use."),
     "open": ("inspection", "Open a workload, or the console, in a browser."),
+    "mcp": ("mcp", "Offer a sandbox to an AI agent, as an MCP server."),
     "trace": ("inspection", "Show every change of an object's state."),
 }
 OPERATION_COMMANDS = {

@@ -1,5 +1,6 @@
 """The operations on a session. Each changes its row, and the reconciler makes the pod follow."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -23,7 +24,7 @@ from environments.runtime import current
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
 from environments.volumes import lifecycle as volumes
-from environments.workloads import logins
+from environments.workloads import addresses, logins
 from kimo.core import crypto
 from kimo.core.db.connections import translate_unique_violations
 from kimo.core.db.ids import new_id
@@ -225,10 +226,12 @@ def kill(session: Session, *, actor: str, reason: str = "") -> None:
 
 
 def log_in(session: Session, port: str | None = None, *, scope: Scope) -> logins.Login:
-    """Return a one-time login link to a port of the session, which must be live or able to wake."""
+    """Return a one-time login link to a port's name or number. The session must be live or able to wake."""
     is_woken_by_link = session.has_name and restarts.has_kept_files(session)
     if not is_woken_by_link:
         prepare_for_use(session, actor=scope.actor)
+    if port and re.fullmatch(r"[1-9][0-9]{0,4}", port) and port not in session.urls:
+        return logins.issue(session, scope, addresses.url(f"{port}-{session.host}"))
     return logins.issue_for_port(session, scope, port)
 
 
