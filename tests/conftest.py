@@ -287,6 +287,7 @@ def package_index(tmp_path_factory):
 @pytest.fixture(scope="session")
 def local_stack(tmp_path_factory, build_services, package_index):
     settings = package_index.environ | (build_services.environ if build_services else {})
+    settings |= {"KIMO_INTERPRETER_PACKAGES": "ipykernel pandas e2b-charts deno"}
     with Stack(tmp_path_factory.mktemp("home"), **settings) as stack:
         yield stack
 
@@ -298,6 +299,7 @@ def kubernetes_stack(cluster, tmp_path_factory, build_services):
         settings = namespace.settings() | {
             "KUBECONFIG": str(proxy.kubeconfig),
             "KIMO_FORCE_DELETE_AFTER_S": "8",
+            "KIMO_INTERPRETER_PACKAGES": "none",  # Its pods have the packages of these tests.
             **(build_services.environ if build_services else {}),
         }
         with Stack(tmp_path_factory.mktemp("home"), **settings) as stack:

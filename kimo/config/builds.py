@@ -89,6 +89,16 @@ def login(name: str) -> tuple[str, str] | None:
     return parse_setting(name, "", parse, "user:password")
 
 
+def interpreter_packages() -> tuple[str, ...]:
+    """Return the pip requirements that the sandboxes of the code interpreter's template share."""
+    default = (
+        "ipykernel<8 e2b-charts<2 deno<3 numpy pandas matplotlib seaborn scipy scikit-learn sympy pillow "
+        "openpyxl requests beautifulsoup4"
+    )
+    value = text("KIMO_INTERPRETER_PACKAGES", default)
+    return () if value == "none" else tuple(value.split())
+
+
 def architecture() -> str:
     """Return the CPU architecture as images name it, such as amd64. The default is this machine's."""
     name = text("KIMO_ARCHITECTURE", platform.machine()).lower()

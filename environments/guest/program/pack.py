@@ -20,6 +20,8 @@ from . import resident
 LOADER = "kimo-guest"
 INTERPRETER = "interpreter"
 KEPT_BUNDLES = 3
+# The code interpreter keeps its packages beside the bundles, in a folder whose name begins with this.
+SHARED_PACKAGES = "packages-"
 # Modules that the guest imports lazily, and that must be packed all the same.
 LATE_IMPORTS = ("ctypes", "encodings.ascii", "encodings.latin_1", "encodings.utf_8")
 
@@ -50,7 +52,8 @@ def main(bundle: Path) -> None:
         draft.rename(bundle)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    for old in sorted(bundle.parent.iterdir(), key=os.path.getmtime)[:-KEPT_BUNDLES]:
+    bundles = (each for each in bundle.parent.iterdir() if not each.name.startswith(SHARED_PACKAGES))
+    for old in sorted(bundles, key=os.path.getmtime)[:-KEPT_BUNDLES]:
         shutil.rmtree(old, ignore_errors=True)
 
 

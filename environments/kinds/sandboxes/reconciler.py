@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from environments.catalog import isolation
 from environments.controller import guests, pod_actions, ready_files
+from environments.interpreter import packages
 from environments.kinds.sandboxes import deadlines, decisions, pausing, quotas, snapshotting, teardown
 from environments.kinds.sandboxes.decisions import SessionStep
 from environments.kinds.sandboxes.endings import end
@@ -117,6 +118,7 @@ def _take_step(session: Session, pod: Pod | None, node: Node | None, actor: str)
             reason = f"The guest answers. {pod.warning}" if pod.warning else "The guest answers"
             where = project_is_not_halted(), Q(max_lifetime_s=session.max_lifetime_s)
             guest = ready_files.start_guest_and_check(pod, session.definition.ready_file)
+            packages.require(session.definition, pod, guest)
             session.transition_to(
                 Session.mark_running, *where, reason=reason, actor=actor, pod=pod, guest=guest
             )
