@@ -13,6 +13,8 @@ class TokenPurpose(StrEnum):
     """The workload's commands and files."""
     TRAFFIC = "kimo.traffic"
     """The workload's ports."""
+    VOLUME = "kimo.volume"
+    """The files of a volume, whose id then stands for the workload's."""
 
 
 def make(purpose: TokenPurpose, workload_id: str, key_id: str, secret_key: str | None = None) -> str:

@@ -81,6 +81,10 @@ FIELDS: dict[str, tuple[str, dict[str, Any]]] = {
     "ttl": ("Its lifetime, such as 90m.", DURATION),
     "ttl_override": ("Its lifetime, in place of the template's.", DURATION),
     "volume_id": ("A volume's name or id. It is at $VOLUME.", {}),
+    "volume_mounts": (
+        "A path, and the volume to mount there. Repeat it for more.",
+        PAIRS | {"metavar": "PATH=VOLUME"},
+    ),
 }
 SHORT_FLAGS = {"env": ["-e"], "project": ["-p"], "template": ["-t"]}
 

@@ -151,7 +151,8 @@ class SessionsKind(ObjectKind, name="sessions", prefix="ses"):
     verbs = {
         "create": create(
             "Start one, of the template `base` unless another is given.",
-            "TEMPLATE name snapshot_id project tier volume_id env secret_env env_file idle_timeout_s "
+            "TEMPLATE name snapshot_id project tier volume_id volume_mounts "
+            "env secret_env env_file idle_timeout_s "
             "max_lifetime_s preemptible final_snapshot restart_of metadata",
         ),
         "delete": delete("End it, and remove its workspace."),

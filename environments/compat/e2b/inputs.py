@@ -13,6 +13,7 @@ from environments.catalog.lifecycle import BASE
 from environments.catalog.models import Template
 from environments.compat.e2b.control import ALTERNATIVES
 from environments.compat.e2b.errors import Unsupported
+from environments.compat.e2b.volumes import mounts_field
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S, MAX_PAUSE
 from environments.kinds.sandboxes.pauses.policy import OnTimeout
 from environments.kinds.sandboxes.serializers import SessionInput
@@ -88,6 +89,7 @@ class SandboxInput(SizeInput):
     timeout = TimeoutField(default=DEFAULT_TIMEOUT_S)
     metadata = serializers.DictField(default=dict)
     envVars = EnvsField(default=dict)
+    volumeMounts = mounts_field()
     autoPause = serializers.BooleanField(default=False)
     autoPauseMemory = serializers.BooleanField(default=True)
     autoResume = AutoResumeInput(default={"enabled": False})

@@ -9,6 +9,7 @@ from typing import Any
 from django.utils import timezone
 
 from billing.tiers import Tier, get_tier
+from environments.compat.e2b.volumes import dump_mounts
 from environments.kinds.sandboxes.models import Session
 from environments.kinds.sandboxes.pauses.policy import OnTimeout
 from environments.workloads import access_tokens, addresses
@@ -58,6 +59,7 @@ def dump_sandbox(session: Session, sandbox_id: str = "") -> dict[str, Any]:
         "endAt": session.expires_at or timezone.now() + timedelta(seconds=session.max_lifetime_s),
         "expiresAt": _get_expiry(session) if is_paused else None,
         "pausedRetentionSeconds": session.paused_retention_s and round(session.paused_retention_s),
+        "volumeMounts": dump_mounts(session),
         "lifecycle": {
             "onTimeout": "kill" if session.on_timeout == OnTimeout.END else "pause",
             "autoResume": session.auto_resume_s is not None,

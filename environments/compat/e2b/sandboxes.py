@@ -12,7 +12,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.catalog import lifecycle as catalog
-from environments.compat.e2b import inputs, metrics, snapshots
+from environments.compat.e2b import inputs, metrics, snapshots, volumes
 from environments.compat.e2b.control import ControlViewSet
 from environments.compat.e2b.errors import Unsupported
 from environments.compat.e2b.outputs import dump_access, dump_identity, dump_sandbox
@@ -148,6 +148,7 @@ class SandboxViewSet(ControlViewSet):
             snapshot=snapshot,
             template=template.pk,
             metadata=body["metadata"],
+            volume_mounts=volumes.resolve_mounts(project, body["volumeMounts"]),
             secret_env=(snapshot.env if snapshot else {}) | body["envVars"],
             max_lifetime_s=body["timeout"],
             idle_timeout_s=MAX_LIFETIME_S,

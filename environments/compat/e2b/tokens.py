@@ -17,7 +17,7 @@ def get_live_key(key_id: str) -> ApiKey:
     """Return the API key with this id. Raises Unauthenticated if it can no longer be used."""
     if key := get_usable_keys().filter(pk=key_id).first():
         return key
-    raise Unauthenticated("The key that connected to this sandbox has expired or been revoked. Use another.")
+    raise Unauthenticated("The key that this token was made for has expired or been revoked. Use another.")
 
 
 class AccessTokenAuthentication(BaseAuthentication):

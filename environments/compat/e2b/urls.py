@@ -1,5 +1,6 @@
 from django.urls import re_path
 
+from environments.compat.e2b import volumes
 from environments.compat.e2b.control import no_such_call
 from environments.compat.e2b.envd import EnvdViewSet, TransferViewSet
 from environments.compat.e2b.sandboxes import SandboxViewSet
@@ -23,6 +24,7 @@ urlpatterns = [
     re_path(rf"^{SANDBOX}/snapshots$", SandboxViewSet.as_view({"post": "snapshot"})),
     re_path(r"^snapshots$", SandboxSnapshotViewSet.as_view({"get": "list"})),
     re_path(r"^templates/(?P<id>[^/]+)$", SandboxSnapshotViewSet.as_view({"delete": "destroy"})),
+    *volumes.urlpatterns,
     re_path(r"^sandbox/health$", EnvdViewSet.as_view({"get": "health"})),
     re_path(r"^sandbox/files$", TransferViewSet.as_view({"get": "download", "post": "upload"})),
     re_path(r"^sandbox/(?P<procedure>\w+\.\w+/\w+)$", EnvdViewSet.as_view({"post": "call"})),

@@ -10,6 +10,7 @@ from environments.kinds.sandboxes.forms import NewSession, StopForm
 from environments.kinds.sandboxes.models import Reason, Session
 from environments.runs.admin.targets import ExecTargetAdmin, describe_full_disk, run_button
 from environments.snapshots.admin import SnapshotAdmin, SnapshotForm, snapshots_table, start_button
+from environments.volumes.models import Volume
 from kimo.console import forms, problems
 from kimo.console.actions import Action, MemberAction
 from kimo.console.display import link_to, preformatted
@@ -55,7 +56,7 @@ class SessionAdmin(ExecTargetAdmin):
         ("size", "node"),
         ("start", "cost"),
         ("idle_at", "expires_at"),
-        *("preemptible", "ended_by", "evict_at", "volume", "restart", "began_as", "kept_workspace"),
+        *("preemptible", "ended_by", "evict_at", "volumes", "restart", "began_as", "kept_workspace"),
         *("snapshots", "addresses", "public", "labels", "last_output"),
     ]
     buttons = ["open", "run", "pause", "resume", "wake", "snapshot", "start_again", "stop", "discard"]
@@ -83,7 +84,7 @@ class SessionAdmin(ExecTargetAdmin):
             "preemptible": instance.preemptible,
             "ended_by": instance.state_reason,
             "evict_at": instance.evict_at,
-            "volume": instance.volume_id,
+            "volumes": instance.volumes_by_path,
             "restart": instance.restart_of,
             "began_as": instance.snapshot_id,
             "kept_workspace": instance.is_workspace_kept,
@@ -117,6 +118,12 @@ class SessionAdmin(ExecTargetAdmin):
     @admin.display(description="Restart of")
     def restart(self, session: Session) -> str:
         return link_to("sandboxes_session", session.restart_of)
+
+    def volumes(self, session: Session) -> str:
+        by_path = session.volumes_by_path
+        names = dict(Volume.objects.filter(pk__in=by_path.values()).values_list("pk", "name"))
+        links = ((link_to("volumes_volume", id, names.get(id, "")), path) for path, id in by_path.items())
+        return format_html_join("", "<p>{} at {}</p>", links)
 
     def began_as(self, session: Session) -> str:
         return link_to("snapshots_snapshot", session.snapshot_id)

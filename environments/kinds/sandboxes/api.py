@@ -1,6 +1,8 @@
+import json
 from functools import partial
 from typing import Any
 
+from django.db.models import Q
 from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -50,6 +52,10 @@ class Sessions(ExecTargetViewSet):
         return session
 
     def apply_filters(self, queryset: Any, query: dict[str, Any]) -> Any:
+        if volume_id := query.pop("volume_id", None):
+            queryset = queryset.filter(
+                Q(volume=volume_id) | Q(volume_mounts__icontains=json.dumps(volume_id))
+            )
         if "live" in query:
             queryset = queryset.filter(LIVE if query.pop("live") else ~LIVE)
         return super().apply_filters(queryset, query).select_related(None).prefetch_related("template")

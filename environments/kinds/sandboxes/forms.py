@@ -7,6 +7,7 @@ from environments.catalog.lifecycle import BASE
 from environments.kinds.sandboxes import lifecycle, restarts, serializers
 from environments.kinds.sandboxes.models import Session
 from environments.snapshots.admin import find_to_start_from, snapshot_choices
+from environments.volumes.inputs import MountLinesField
 from environments.volumes.models import Volume
 from environments.workloads.admin import WorkloadCreation, template_choices
 from kimo.console import forms, inputs
@@ -17,7 +18,7 @@ SAVE_OR_NOT = [("true", "Keep them in a snapshot, which is charged"), ("false", 
 class NewSession(WorkloadCreation):
     serializer_class = serializers.SessionInput
     advanced = [
-        *("tier", "volume_id", "secret_env", "final_snapshot", "run_slots"),
+        *("tier", "volume_id", "volume_mounts", "secret_env", "final_snapshot", "run_slots"),
         *("metadata", "preemptible", "offline"),
     ]
 
@@ -31,7 +32,8 @@ class NewSession(WorkloadCreation):
         help_text="Anyone with its address can reach its ports, and not only members."
     )
     tier = inputs.SelectField(required=False, choices=[("", "The template's")])
-    volume_id = inputs.SelectField("Volume", required=False)
+    volume_id = inputs.SelectField("Volume", required=False, help_text="It is mounted at /volume.")
+    volume_mounts = MountLinesField()
     secret_env = inputs.EnvLinesField("Secrets", "They are stored encrypted, and never shown.")
     final_snapshot = inputs.SelectField(
         "Its files when it ends", required=False, choices=[("", "Keep them for three days"), *SAVE_OR_NOT]

@@ -13,7 +13,15 @@ from django.utils import timezone
 from billing.tiers import get_tier
 from environments.catalog import isolation
 from environments.catalog import lifecycle as catalog
-from environments.kinds.sandboxes import cleanup, deadlines, pausing, quotas, restarts, snapshotting
+from environments.kinds.sandboxes import (
+    cleanup,
+    deadlines,
+    pausing,
+    quotas,
+    restarts,
+    snapshotting,
+    volume_mounts,
+)
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S, Cause, Reason, Session, sessions
 from environments.kinds.sandboxes.pauses.policy import OnTimeout
@@ -23,7 +31,6 @@ from environments.runs.reconciler import GUEST_TIMEOUT_S
 from environments.runtime import current
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
-from environments.volumes import lifecycle as volumes
 from environments.workloads import addresses, logins
 from kimo.core import crypto
 from kimo.core.db.connections import translate_unique_violations
@@ -77,8 +84,7 @@ def create(project: Project, *, actor: str, **settings: Any) -> Session:
     if snapshot:
         snapshotting.hold_snapshot(snapshot, session)
     quotas.reserve_slots(session)
-    if session.volume:
-        volumes.attach(session.volume, session.pk, actor=actor)
+    volume_mounts.attach(session, actor)
     session.save_new(reason="Admitted", actor=actor)
     if spare:
         session.transition_to(Session.provision, reason="Claimed from the pool", actor=actor)
@@ -238,14 +244,16 @@ def log_in(session: Session, port: str | None = None, *, scope: Scope) -> logins
 def _build_session(
     project: Project, template: str = "", volume_id: str | None = None, **settings: Any
 ) -> Session:
-    """Return an unsaved session with its template and volume resolved. Raises Invalid for bad settings."""
+    """Return an unsaved session with its template and volumes resolved. Raises Invalid for bad settings."""
     if not template:
         raise Invalid.field("template", "Give this, or a `snapshot_id`.")
     if settings.get("offline"):
         isolation.check_offline()
     version = catalog.resolve(project.organization_id, template)
     settings.setdefault("tier", version.definition.tier)
-    settings["volume"] = volumes.resolve(project, volume_id) if volume_id else None
+    settings |= volume_mounts.resolve(
+        project, version.definition, volume_id, settings.get("volume_mounts") or {}
+    )
     return Session(organization=project.organization, project=project, template=version, **settings)
 
 
@@ -254,7 +262,7 @@ def _can_use_spare(session: Session, secret_env: dict[str, str] | None) -> bool:
     definition = session.definition
     needs_variables = (session.env or secret_env) and not definition.runs_nothing
     has_files = session.snapshot_id or session.taken_workspace_id
-    needs_own_pod = session.volume or has_files or (session.offline and definition.egress)
+    needs_own_pod = session.volumes_by_path or has_files or (session.offline and definition.egress)
     return session.tier == definition.tier and not (needs_own_pod or needs_variables)
 
 

@@ -15,6 +15,7 @@ from environments.controller.guests import Contact
 from environments.kinds.sandboxes.pauses.policy import OnTimeout, PausePolicy
 from environments.runs.models import DEFAULT_SLOTS, ExecTarget
 from environments.runtime.pod import Pod
+from environments.runtime.spec import VOLUME_FOLDER
 from environments.snapshots import lifecycle as snapshots
 from environments.volumes.models import Volume
 from environments.workloads.models import SecretVariables, route_to
@@ -413,6 +414,11 @@ class Session(SecretVariables, PausePolicy, ExecTarget):
     def wants_final_snapshot(self) -> bool | None:
         """Whether its owner asked for a final snapshot, at creation or deletion. None if they never said."""
         return self.keeps_files or self.final_snapshot
+
+    @property
+    def volumes_by_path(self) -> dict[str, str]:
+        """The id of each volume that it mounts, including `volume`."""
+        return self.volume_mounts | ({VOLUME_FOLDER: self.volume_id} if self.volume_id else {})
 
     @property
     def workspace_id(self) -> str:

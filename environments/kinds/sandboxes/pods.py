@@ -4,12 +4,14 @@ from django.conf import settings
 from msgspec.structs import replace
 
 from billing.tiers import get_tier
+from environments.catalog.definition import Definition
 from environments.catalog.models import Template
 from environments.catalog.pods import IDLE_COMMAND, file_server_pod_spec, pod_spec
 from environments.guest import bundle
 from environments.kinds.sandboxes.models import Session
 from environments.runtime import current, storage
 from environments.runtime.spec import FILE_SERVER, USER_ID, Limits, Owner, PodRef, PodSpec
+from environments.volumes.mounts import add_volumes
 
 # The grace period of a pod with no command of its own, which has only its runs' processes to wait for.
 IDLE_GRACE_S = 1
@@ -26,11 +28,15 @@ def sandbox_spec(
     # With no port to serve, an image's own command is most often a prompt, which would exit at once.
     command = spec.command if definition.command or definition.ports else IDLE_COMMAND
     probe = spec.probe if definition.command or definition.has_image else None  # A run may open its ports.
-    alias = definition.workspace_alias or ("" if definition.has_image else E2B_HOME)
-    spec = replace(spec, scratch_alias=alias, restart=False)
+    spec = replace(spec, scratch_alias=workspace_alias(definition), restart=False)
     spec = replace(spec, store_path=storage.session_workspace(ref.owner.id).path)
     grace_s = definition.stop_grace_s or (IDLE_GRACE_S if definition.runs_nothing else spec.grace_s)
     return bundle.add_guest(replace(spec, command=command, ports=private, probe=probe, grace_s=grace_s))
+
+
+def workspace_alias(definition: Definition) -> str:
+    """Return the second path at which a session has its workspace, or "" if there is none."""
+    return definition.workspace_alias or ("" if definition.has_image else E2B_HOME)
 
 
 def session_spec(session: Session) -> PodSpec:
@@ -42,11 +48,8 @@ def session_spec(session: Session) -> PodSpec:
     if session.taken_workspace_id:
         folder = storage.session_workspace(session.workspace_id).path
         spec = replace(spec, scratch={}, init_container=None, store_path=folder, needs_chown=True)
-    volumes = [storage.volume(session.volume.pk, session.volume.size_gib)] if session.volume else []
-    mounts = (*spec.mounts, *volumes)
     spec = replace(spec, egress=False) if session.offline else spec
-    # It is gated because it may be created after the session has ended, when the volume may be another's.
-    return replace(spec, limits=Limits(*get_tier(session.tier)), mounts=mounts, gated=bool(session.volume_id))
+    return add_volumes(replace(spec, limits=Limits(*get_tier(session.tier))), session.volumes_by_path)
 
 
 def file_server_spec(session: Session) -> PodSpec:

@@ -24,6 +24,7 @@ from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN
 from environments.runtime.workloads import RuntimeUnavailable
 from environments.snapshots import lifecycle as snapshots
+from environments.volumes import file_server
 from environments.workloads import pod_addresses
 from environments.workloads.logs import last_log_lines
 from environments.workloads.models import route_to
@@ -110,6 +111,8 @@ def _take_step(session: Session, pod: Pod | None, node: Node | None, actor: str)
                 isolation.check_offline()
             current.workloads().create(session_spec(session))
             session.confirm_pod(workspace=Session.Workspace.STORED)
+        case SessionStep.UNGATE_POD if not file_server.vacate(session.volumes_by_path.values()):
+            pass  # The volume's reconcile queues this one again once its file server is gone.
         # The pod exists before this write, so whoever ends the session later sees it and waits for it to go.
         case SessionStep.UNGATE_POD if pod and session.update_and_mark_due():
             current.workloads().ungate(pod)

@@ -120,9 +120,10 @@ def _lock_session(project: Project, which: Q) -> Session | None:
 
 
 def _is_still_ending(session: Session) -> bool:
-    """Return whether the session is still stopping, saving its files, or attached to its volume."""
+    """Return whether the session is still stopping, saving its files, or attached to a volume."""
     final = snapshots.find(session.final_snapshot_id)
     is_undecided = has_kept_files(session) and not (session.is_workspace_kept or (final and final.is_usable))
-    volume_id = session.volume_id
-    has_volume = volume_id and Volume.objects.filter(pk=volume_id, session_id=session.pk).exists()
+    has_volume = Volume.objects.filter(
+        pk__in=session.volumes_by_path.values(), session_id=session.pk
+    ).exists()
     return bool(session.live or is_undecided or has_volume or (final and final.state in BEING_SAVED))

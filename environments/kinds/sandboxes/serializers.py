@@ -33,6 +33,9 @@ class SessionInput(Input):
     )
     tier = serializers.IntegerField(required=False, help_text="The template's, unless given.")
     volume_id = NameField(required=False, allow_null=True, help_text="A volume's id or name.")
+    volume_mounts = serializers.DictField(
+        child=NameField(), required=False, help_text="A volume's id or name, by the path to mount it at."
+    )
     env = VariablesField(required=False)
     secret_env = VariablesField(required=False, help_text="Never shown. Kept encrypted as long as its files.")
     idle_timeout_s = DurationField(max_value=MAX_LIFETIME_S, required=False)
@@ -78,6 +81,7 @@ class SessionSerializer(WorkloadSerializer):
     state_detail = serializers.CharField()
     urls = serializers.DictField(child=serializers.CharField())
     volume_id = OrNullField()
+    volume_mounts = serializers.DictField(child=serializers.CharField())
     restart_of = OrNullField()
     snapshot_id = OrNullField()
     final_snapshot = serializers.BooleanField(source="wants_final_snapshot", allow_null=True)
@@ -90,7 +94,7 @@ class SessionSerializer(WorkloadSerializer):
             *("state", "state_reason", "state_detail", "start", "urls", "env", "metadata", "restart_of"),
             *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "last_logs", "cost"),
             *("snapshot_id", "final_snapshot", "final_snapshot_id", "workspace_kept_until"),
-            *("public", "offline", "workspace_bytes"),
+            *("public", "offline", "workspace_bytes", "volume_mounts"),
             *("created_at", "started_at", "idle_at", "expires_at", "evict_at", "ended_at", "changed_at"),
         )
 

@@ -72,7 +72,7 @@ def tear_down(session: Session, pods: Sequence[Pod], node: Node | None, actor: s
 
 @transaction.atomic
 def _finish(session: Session, final: Snapshot | None, actor: str) -> None:
-    """Mark a stopping session whose pod is gone as stopped, and detach its volume.
+    """Mark a stopping session whose pod is gone as stopped, and detach its volumes.
 
     If its owner asked for a final snapshot, the session waits for that, and fails if the snapshot fails.
     """
@@ -84,5 +84,4 @@ def _finish(session: Session, final: Snapshot | None, actor: str) -> None:
         session.transition_to(Session.fail, reason=str(cause), actor=actor, cause=cause)
     elif session.state == State.STOPPING and awaited not in BEING_SAVED:
         session.transition_to(Session.finish, reason=session.reason, actor=actor)
-    if session.volume_id:
-        volumes.detach(session.volume_id, session.pk, actor=actor)
+    volumes.detach(session.volumes_by_path.values(), session.pk, actor=actor)
