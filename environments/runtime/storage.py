@@ -86,8 +86,9 @@ def image_volume_name(service: str, folder: str) -> str:
 
 
 def volume(volume_id: str, size_gib: int = 0) -> Mount:
-    """Return the mount of a whole volume, which the pod finds at $VOLUME."""
-    return Mount("VOLUME", "", volume=volume_id, size_mib=size_gib * 1024)
+    """Return the mount of a whole volume, in a folder under /kimo that a variable of its own names."""
+    variable = f"KIMO_MOUNT_{volume_id.rpartition('-')[2].upper()}"
+    return Mount(variable, "", volume=volume_id, size_mib=size_gib * 1024)
 
 
 @dataclass(frozen=True)

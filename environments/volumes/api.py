@@ -1,23 +1,30 @@
+from typing import Any
+
 from django.shortcuts import get_object_or_404
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from billing.costs import CostField
+from environments.guest.client import Location
+from environments.runs.api.files import FilesViewSet
 from environments.volumes import lifecycle
+from environments.volumes.files import VolumeFiles
 from environments.volumes.models import LIVE, Volume
 from kimo.core.api.fields import ChoiceField, Filters, Input, NameField, OrNullField
-from kimo.core.api.views import StateMachineViewSet
 from projects.views import ResourceViewSet
 
 MAX_SIZE_GIB = 16384
+WITHOUT_ROOT = extend_schema(parameters=[OpenApiParameter("at", exclude=True)])
 
 
 class VolumeInput(Input):
     project = NameField(required=False)
     name = NameField(required=False)
-    size_gib = serializers.IntegerField(min_value=1, max_value=MAX_SIZE_GIB, default=1)
+    size_gib = serializers.IntegerField(
+        min_value=1, max_value=MAX_SIZE_GIB, default=lifecycle.DEFAULT_SIZE_GIB
+    )
 
 
 class VolumeSerializer(serializers.ModelSerializer):
@@ -38,8 +45,9 @@ class VolumeQuery(Filters):
     name = NameField(source="name__iexact")
 
 
-class VolumeViewSet(ResourceViewSet, StateMachineViewSet):
-    """Disks that outlive sessions, and serve one at a time, at $VOLUME. A name can stand in for an id."""
+@extend_schema_view(get_file=WITHOUT_ROOT, put_file=WITHOUT_ROOT, delete_file=WITHOUT_ROOT)
+class VolumeViewSet(ResourceViewSet, FilesViewSet):
+    """Disks that outlive sessions, and serve one at a time. A name can stand in for an id."""
 
     queryset = Volume.objects.all()
     serializer_class = VolumeSerializer
@@ -50,9 +58,15 @@ class VolumeViewSet(ResourceViewSet, StateMachineViewSet):
         """Return the volume with the URL's id, or with that name in `?project=` or the default project."""
         visible, id_or_name = self.get_queryset(), self.kwargs["id"]
         if volume := visible.filter(pk=id_or_name).first():
-            return volume
+            return self.record_access(volume)
         project = self.scope.get_project(self.request.query_params.get("project"))
-        return get_object_or_404(visible, LIVE, project=project, name__iexact=id_or_name)
+        return self.record_access(get_object_or_404(visible, LIVE, project=project, name__iexact=id_or_name))
+
+    def wake_target(self) -> VolumeFiles:
+        return VolumeFiles(self.get_object())
+
+    def _locate(self, query: dict[str, Any]) -> Location:
+        return self.wake_target().locate(self.get_raw_path())
 
     @extend_schema(request=VolumeInput)
     def create(self, request: Request) -> Response:

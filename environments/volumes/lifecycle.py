@@ -1,5 +1,7 @@
 """The operations on a volume."""
 
+from collections.abc import Collection
+
 from django.db.models import Q
 
 from environments.volumes.models import LIVE, Volume
@@ -12,6 +14,7 @@ from kimo.core.storage import disk
 from projects import quotas
 from projects.models import Project
 
+DEFAULT_SIZE_GIB = 1
 MAX_VOLUMES = 1000
 UNIQUE_ERRORS = {"volume_name": Invalid.field("name", "The project has a volume of this name.")}
 
@@ -44,31 +47,34 @@ def delete(volume: Volume, *, actor: str) -> None:
     enqueue_reconcile(Volume.kind, volume.pk)
 
 
-def resolve(project: Project, name_or_id: str) -> Volume:
+def resolve(project: Project, name_or_id: str, field: str = "volume_id") -> Volume:
     """Return the project's volume with this id, or its live one with this name. Raises Invalid if none."""
     if volume := project.volumes.filter(Q(pk=name_or_id) | (Q(name__iexact=name_or_id) & LIVE)).first():
         return volume
-    raise Invalid.field("volume_id", f"The project {project.name!r} has no such volume.")
+    raise Invalid.field(field, f"The project {project.name!r} has no volume {name_or_id!r}.")
 
 
-def attach(volume: Volume, session_id: str, *, actor: str) -> None:
-    """Reserve the volume for the session. Raises InvalidTransition unless it is available."""
+def attach(volume: Volume, session_id: str, *, helper_user: int, actor: str) -> None:
+    """Reserve the volume for the session. Raises InvalidTransition unless it is available.
+
+    The session's pod must stay gated until `file_server.vacate` has returned True.
+    """
 
     def attempt() -> bool:
         _check_available(volume, "attached")
-        reason = f"Attached to {session_id}"
-        return volume.transition_to(Volume.attach, reason=reason, actor=actor, session_id=session_id)
+        columns = {"session_id": session_id, "helper_user": helper_user}
+        return volume.transition_to(Volume.attach, reason=f"Attached to {session_id}", actor=actor, **columns)
 
     volume.retry_on_conflict(attempt)
 
 
-def detach(volume_id: str, session_id: str, *, actor: str) -> None:
-    """Make the volume available if this session has it. Call it once the session's pod is gone."""
-    for volume in Volume.objects.filter(pk=volume_id, session_id=session_id):
+def detach(volume_ids: Collection[str], session_id: str, *, actor: str) -> None:
+    """Make those of the volumes available that this session has. Call it once the session's pod is gone."""
+    for volume in Volume.objects.filter(pk__in=volume_ids, session_id=session_id).order_by("pk"):
         volume.transition_to(Volume.detach, reason=f"{session_id} has ended", actor=actor)
 
 
 def _check_available(volume: Volume, action: str) -> None:
     if volume.state != Volume.State.AVAILABLE:
         status = f"in use by {volume.session_id}, until that has ended" if volume.session_id else volume.state
-        raise InvalidTransition(f"The volume cannot be {action}: it is {status}.")
+        raise InvalidTransition(f"The volume {volume} cannot be {action}: it is {status}.")

@@ -1,4 +1,4 @@
-"""Creates a volume's disk, tests that it can be written, and deletes it."""
+"""Creates a volume's disk, tests that it can be written, serves its files on request, and deletes it."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -9,9 +9,12 @@ from environments.controller import helper_pods, pod_actions
 from environments.controller.helper_pods import HelperResult, Status
 from environments.runtime import current
 from environments.runtime.pod import Pod
+from environments.runtime.spec import FILE_SERVER
 from environments.runtime.workloads import NeedsOperator, SpecRejected
-from environments.volumes.models import ENDED_STATES, Volume
+from environments.volumes import file_server
+from environments.volumes.models import SESSION_KIND, Volume
 from kimo.core.scheduling import deadlines
+from kimo.core.scheduling.controllers import enqueue_reconcile
 
 REMOVAL_POLL_INTERVAL = timedelta(seconds=0.5)
 State = Volume.State
@@ -31,14 +34,27 @@ def reconcile(volume_id: str, actor: str) -> None:
     if volume.state == State.CREATING:
         deadlines.reschedule(volume, is_settled=False)
         return
+    if volume.state in Volume.billed_states:
+        _maintain(volume, pods)
+        return
     pod_actions.delete_and_release(*pods)
-    if is_settled := not pods:
+    if not pods:
         pod_actions.release_helpers(volume_id)
-    if volume.state in (State.DELETING, *ENDED_STATES):
-        is_settled &= _delete_disk(volume, actor)
+    is_settled = _delete_disk(volume, actor) and not pods
     is_new = volume.state == State.DELETING and timezone.now() - volume.changed_at < deadlines.REQUEUE_AFTER
     after = REMOVAL_POLL_INTERVAL if is_new else deadlines.REQUEUE_AFTER
     deadlines.reschedule(volume, is_settled=is_settled, after=after)
+
+
+def _maintain(volume: Volume, pods: Sequence[Pod]) -> None:
+    """Run or delete the file server of a volume that has its disk, and remove any other helper pod."""
+    pod_actions.delete_and_release(*(pod for pod in pods if pod.ref.role != FILE_SERVER))
+    file_server.sync(volume, [pod for pod in pods if pod.ref.role == FILE_SERVER])
+    if is_settled := not (pods or volume.is_file_server_requested):
+        pod_actions.release_helpers(volume.pk)
+        if volume.session_id:  # It may have been waiting for the file server to go.
+            enqueue_reconcile(SESSION_KIND, volume.session_id)
+    deadlines.reschedule(volume, is_settled=is_settled)
 
 
 def _create_disk(volume: Volume, pods: Sequence[Pod], actor: str) -> None:

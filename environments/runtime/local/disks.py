@@ -4,9 +4,11 @@ import asyncio
 import os
 import shutil
 import subprocess
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+from environments.runtime.local.engine import CannotStart
+from environments.runtime.spec import WORKSPACE_FOLDER
 from kimo.core.storage.disk import BYTES_PER_FILE
 
 
@@ -36,6 +38,22 @@ class VolumeFolders:
 
     def ids(self) -> list[str]:
         return [folder.name for folder in self.root.glob("*")]
+
+
+def make_mount_points(workspace: Path, paths: Sequence[str]) -> None:
+    """Make these folders in the workspace, as its owner's. No process of its pod may be running.
+
+    Each folder's parents must come before it. Raises CannotStart if a file or a link has such a name.
+    """
+    for path in paths:
+        if (folder := workspace / path).is_symlink() or (folder.exists() and not folder.is_dir()):
+            raise CannotStart(
+                f"A volume cannot be mounted, because {WORKSPACE_FOLDER}/{path} is not a folder"
+            )
+        if not folder.exists():
+            folder.mkdir()
+            folder.chmod(0o755)
+            os.chown(folder, (status := workspace.stat()).st_uid, status.st_gid)
 
 
 def used_bytes(folders: Collection[Path]) -> dict[Path, int]:

@@ -18,7 +18,7 @@ import psutil
 
 from environments.runtime.local import engine, process_trees, stopping
 from environments.runtime.local.engine import Bind, CannotPull, CannotStart, Streams
-from environments.runtime.spec import BUILTIN_IMAGE, DEFAULT_PATH, PodSpec, ProgramSpec
+from environments.runtime.spec import BUILTIN_IMAGE, DEFAULT_PATH, VOLUME_FOLDER, PodSpec, ProgramSpec
 from environments.runtime.workloads import ExecResult, Isolation
 from kimo.core.child_processes import PidRegistry, signal_group
 
@@ -39,6 +39,8 @@ class PlainEngine:
 
     def rejection_reason(self, spec: PodSpec) -> str:
         """Return why the pod may not run unisolated, or "" for a helper, a demo, or if all code may run."""
+        if {alias for mount in spec.mounts for alias in mount.aliases} - {VOLUME_FOLDER}:
+            return f"A volume at a path of its own needs a container, and {self.isolation.problem}"
         may_run = self.isolation.is_optional or spec.is_helper or self._find_demo(spec)
         return "" if may_run else self.isolation.demos_only_message
 
@@ -57,7 +59,7 @@ class PlainEngine:
 
     def _find_demo(self, spec: PodSpec) -> Path | None:
         """Return the demo that the pod runs unchanged, if any. A variable could make it run other code."""
-        names = {*spec.env, *(spec.secret_env or ())} - {"FLAG", "NPM_CONFIG_PREFIX"}
+        names = {*spec.env, *(spec.secret_env or ())} - {"FLAG", "NPM_CONFIG_PREFIX", "VOLUME", "KIMO_MOUNTS"}
         if spec.command != DEMO_COMMAND or names or spec.services or spec.init_container:
             return None
         if spec.scratch is not None:
