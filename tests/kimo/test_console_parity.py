@@ -29,6 +29,7 @@ NOT_IN_THE_CONSOLE = {
     "Meters.report_resources": "A node's meter calls it.",
     "StripeEvents.receive": "Stripe calls it.",
     "Runs.put_stdin": "It streams from a program. A person types into a terminal.",
+    "*.delete_context": "Restarting it frees the same memory.",
     "*.signal_terminal": "A person presses Ctrl+C, or ends the terminal.",
 }
 FIELDS_NOT_IN_THE_CONSOLE = {
@@ -52,6 +53,7 @@ COUNTERPARTS = {
     "*.destroy": "remove",
     "*.partial_update": "edit",
     "*.login": "open",
+    "*.run": "run run_code",
     "*.snapshot_by_path": "snapshot",
     "ApiKeys.destroy": "revoke",
     "Me.revoke": "projects.ApiKey revoke",

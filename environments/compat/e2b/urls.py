@@ -3,6 +3,7 @@ from django.urls import re_path
 from environments.compat.e2b import volumes
 from environments.compat.e2b.control import no_such_call
 from environments.compat.e2b.envd import EnvdViewSet, TransferViewSet
+from environments.compat.e2b.interpreter import ContextCallViewSet, InterpreterViewSet
 from environments.compat.e2b.sandboxes import SandboxViewSet
 from environments.compat.e2b.snapshots import SandboxSnapshotViewSet
 
@@ -25,6 +26,12 @@ urlpatterns = [
     re_path(r"^snapshots$", SandboxSnapshotViewSet.as_view({"get": "list"})),
     re_path(r"^templates/(?P<id>[^/]+)$", SandboxSnapshotViewSet.as_view({"delete": "destroy"})),
     *volumes.urlpatterns,
+    re_path(r"^sandbox/execute$", InterpreterViewSet.as_view({"post": "execute"})),
+    re_path(r"^sandbox/contexts$", ContextCallViewSet.as_view({"get": "list", "post": "create"})),
+    re_path(r"^sandbox/contexts/(?P<name>[^/]{1,64})$", ContextCallViewSet.as_view({"delete": "destroy"})),
+    re_path(
+        r"^sandbox/contexts/(?P<name>[^/]{1,64})/restart$", ContextCallViewSet.as_view({"post": "restart"})
+    ),
     re_path(r"^sandbox/health$", EnvdViewSet.as_view({"get": "health"})),
     re_path(r"^sandbox/files$", TransferViewSet.as_view({"get": "download", "post": "upload"})),
     re_path(r"^sandbox/(?P<procedure>\w+\.\w+/\w+)$", EnvdViewSet.as_view({"post": "call"})),

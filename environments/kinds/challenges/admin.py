@@ -9,7 +9,7 @@ from django.utils.html import format_html, format_html_join
 from environments.catalog.models import Template
 from environments.kinds.challenges import flags, lifecycle, serializers
 from environments.kinds.challenges.models import STARTED_STATES, Instance
-from environments.runs.admin.targets import ExecTargetAdmin, run_button
+from environments.runs.admin.targets import ExecTargetAdmin, code_buttons, run_button
 from environments.workloads.admin import WorkloadCreation
 from kimo.console import forms, inputs, problems
 from kimo.console.actions import MemberAction
@@ -72,6 +72,7 @@ class InstanceAdmin(ExecTargetAdmin):
         *("id", "organization", "project", "template", "start", "cost", "started_at", "expires_at"),
     ]
     buttons = ["open", "run", "extend", "restart", "remove"]
+    more_buttons = ["run_code", "restart_context"]
     bulk_buttons = ["restart", "remove"]
 
     def problem_filter(self) -> Q:
@@ -120,6 +121,7 @@ class InstanceAdmin(ExecTargetAdmin):
         return instance.endpoint
 
     run = run_button(MinRole.PROJECT_MEMBER, when=lambda instance: instance.accepts_runs)
+    run_code, restart_context = code_buttons(run)
 
     @MemberAction("Extend", "Set its whole lifetime.", when=lambda instance: instance.live, form=ExtendForm)
     def extend(self, instance: Instance, scope: Scope, ttl: float) -> Notice | None:

@@ -8,7 +8,7 @@ from billing.tiers import get_tier
 from environments.kinds.sandboxes import lifecycle, restarts
 from environments.kinds.sandboxes.forms import NewSession, StopForm
 from environments.kinds.sandboxes.models import Reason, Session
-from environments.runs.admin.targets import ExecTargetAdmin, describe_full_disk, run_button
+from environments.runs.admin.targets import ExecTargetAdmin, code_buttons, describe_full_disk, run_button
 from environments.snapshots.admin import SnapshotAdmin, SnapshotForm, snapshots_table, start_button
 from environments.volumes.models import Volume
 from kimo.console import forms, problems
@@ -59,8 +59,19 @@ class SessionAdmin(ExecTargetAdmin):
         *("preemptible", "ended_by", "evict_at", "volumes", "restart", "began_as", "kept_workspace"),
         *("snapshots", "addresses", "public", "labels", "last_output"),
     ]
-    buttons = ["open", "run", "pause", "resume", "wake", "snapshot", "start_again", "stop", "discard"]
-    more_buttons = ["keep_alive", "terminate", "kill"]
+    buttons = [
+        "open",
+        "run",
+        "run_code",
+        "pause",
+        "resume",
+        "wake",
+        "snapshot",
+        "start_again",
+        "stop",
+        "discard",
+    ]
+    more_buttons = ["keep_alive", "restart_context", "terminate", "kill"]
     bulk_buttons = ["stop"]
     sections = ["console/session.html"]
 
@@ -150,6 +161,7 @@ class SessionAdmin(ExecTargetAdmin):
         return lifecycle.log_in(session, scope=scope).url
 
     run = run_button(MinRole.PROJECT_MEMBER, when=lambda session: session.accepts_runs)
+    run_code, restart_context = code_buttons(run)
 
     keep_alive = MemberAction(
         "Keep alive", "Its idle timeout starts again.", when=lambda session: session.accepts_runs

@@ -16,7 +16,7 @@ from environments.catalog.pods import runtime_notice
 from environments.kinds.workspaces import forms, lifecycle, timers
 from environments.kinds.workspaces.launches import admin as launch_admin  # noqa: F401 (it registers its page)
 from environments.kinds.workspaces.models import HAS_PROBLEM, Environment
-from environments.runs.admin.targets import ExecTargetAdmin, describe_full_disk, run_button
+from environments.runs.admin.targets import ExecTargetAdmin, code_buttons, describe_full_disk, run_button
 from environments.snapshots.admin import (
     SnapshotAdmin,
     SnapshotForm,
@@ -109,7 +109,10 @@ class EnvironmentAdmin(ExecTargetAdmin):
         *("workspace", "snapshots", "created_at", "audit"),
     ]
     buttons = ["open", "wake", "retry", "restart", "suspend", "deploy", "edit", "share"]
-    more_buttons = ["run", "keep_alive", "snapshot", "restore", "rollback", "publish", "set_owner", "remove"]
+    more_buttons = [
+        *("run", "run_code", "restart_context", "keep_alive"),
+        *("snapshot", "restore", "rollback", "publish", "set_owner", "remove"),
+    ]
     bulk_buttons = ["suspend", "wake", "remove"]
 
     def problem_filter(self) -> Q:
@@ -236,6 +239,7 @@ class EnvironmentAdmin(ExecTargetAdmin):
     run = run_button(
         MinRole.USER, when=lambda environment: environment.state not in (State.FAILED, State.DELETED)
     )
+    run_code, restart_context = code_buttons(run)
 
     @MemberAction(
         "Edit",
