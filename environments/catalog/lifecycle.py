@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from django.conf import settings
 from django.db import transaction
 from django.db.models import Q, QuerySet, TextField
 from django.db.models.fields.json import KT
@@ -31,6 +32,9 @@ State = Template.State
 MIN_DIGEST_DIGITS = 12
 MAX_BUILDING = 10
 BASE = "base"
+CODE_INTERPRETER = "code-interpreter-v1"
+# A template of the default image that has this on its PYTHONPATH gets KIMO_INTERPRETER_PACKAGES.
+SHARED_PACKAGES = "/kimo/guest/packages-v1/current/kimo-site"
 
 
 @transaction.atomic
@@ -90,13 +94,29 @@ def _find_registry_auth(versions: QuerySet[Template], image: str | None) -> str:
 
 def ensure_base(organization_id: str) -> None:
     """Create the organization's `base` template (the default image, with egress), unless it has one."""
-    versions = Template.objects.filter(organization=organization_id, name=BASE)
+    _ensure_built_in(organization_id, BASE, Definition(egress=True))
+
+
+def ensure_code_interpreter(organization_id: str) -> None:
+    """Create the organization's template for running code, unless it has one.
+
+    It is `base` with the shared packages, on the second tier, since data frames soon outgrow the first.
+    """
+    definition = Definition(
+        egress=True, tier=min(2, len(settings.TIERS)), env={"PYTHONPATH": SHARED_PACKAGES}
+    )
+    _ensure_built_in(organization_id, CODE_INTERPRETER, definition)
+
+
+def _ensure_built_in(organization_id: str, name: str, definition: Definition) -> None:
+    """Create the first version of one of Kimo's own templates, unless the organization has any version."""
+    versions = Template.objects.filter(organization=organization_id, name=name)
     if not versions.exists():
         with transaction.atomic():
             lock_organization(organization_id)
             if not versions.exists():
-                draft = Template(organization_id=organization_id, name=BASE)
-                _add_version(draft, Definition(egress=True), "Every organization has it", "kimo")
+                draft = Template(organization_id=organization_id, name=name)
+                _add_version(draft, definition, "Every organization has it", "kimo")
 
 
 @transaction.atomic
@@ -205,11 +225,13 @@ def resolve(organization_id: str, reference: str, *, allow_building: bool = Fals
     """Return the version that `reference` means: a `name`, a `name@<digest>` or an id.
 
     Raises Invalid if there is none, and InvalidTransition if it has failed or, unless `allow_building`,
-    is still building. The `base` template is created on first use.
+    is still building. Kimo's own templates are created on first use.
     """
     name, pinned, digest = _split_reference(reference)
     if name == BASE:
         ensure_base(organization_id)
+    elif name == CODE_INTERPRETER:
+        ensure_code_interpreter(organization_id)
     newest_first = Template.objects.filter(organization=organization_id).order_by("-created_at")
     versions = newest_first.filter(name=name)
     if pinned:

@@ -8,6 +8,7 @@ import asyncio
 import re
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from django.db import transaction
@@ -17,7 +18,7 @@ from django.utils import timezone
 from environments.guest.channel import UnknownProcess, Unreachable, sanitize
 from environments.guest.client import Command
 from environments.guest.replies import Ending, ProcessOutput
-from environments.runs import output, queue
+from environments.runs import cells, output, queue
 from environments.runs.models import ExecTarget, Run
 from environments.runtime import current
 from kimo.core import crypto
@@ -108,6 +109,8 @@ class RunDriver:
         """Decrypt the run's variables and stdin, and return its command and its stdin (None if open)."""
         run = self.run
         env, stdin = crypto.unseal(run.sealed_input, run.pk)
+        if run.context:
+            return cells.build_command(run, self.target, env)
         env = self.target.run_variables | env
         command = Command(run.pk, run.argv, env, run.cwd, output.MAX_STREAM_BYTES, run.timeout_ms / 1000)
         return command, None if stdin is None else stdin.encode()
@@ -125,7 +128,9 @@ class RunDriver:
             return True
         columns, blocks = self._plan_writes(reply)
         # Append only if the sizes are unchanged, since another driver may have stored the same bytes.
-        unchanged = Q(stdout_bytes=sizes[0], stderr_bytes=sizes[1])
+        unchanged = Q(
+            stdout_bytes=run.stdout_bytes, stderr_bytes=run.stderr_bytes, frames_bytes=run.frames_bytes
+        )
         is_overdue = run.deadline and timezone.now() > run.deadline + TIMEOUT_GRACE and not blocks
         if not (columns or reply.ending or is_overdue):
             return False
@@ -134,6 +139,8 @@ class RunDriver:
             if reply.ending:
                 transition, outcome = _choose_transition(reply.ending, run)
                 outcome["detail"] += hint
+                if run.context:
+                    outcome |= cells.explain(reply.ending, columns.get("exception", run.exception))
                 won = queue.end(run, transition, unchanged, actor=self.actor, **outcome, **columns)
             elif is_overdue:
                 outcome = _timeout_outcome(run)
@@ -147,7 +154,9 @@ class RunDriver:
         return bool(blocks) or run.state != State.RUNNING
 
     def _stored_sizes(self) -> list[int]:
-        return [each.size for each in output.streams(self.run)]
+        """Return how many bytes of the process's standard output and standard error have been stored."""
+        run = self.run
+        return [run.frames_bytes if run.context else run.stdout_bytes, run.stderr_bytes]
 
     def _plan_writes(self, reply: ProcessOutput) -> tuple[Columns, output.Blocks]:
         """Return the columns to update and the blocks to store for the guest's reply. Nothing is written."""
@@ -160,8 +169,15 @@ class RunDriver:
         if reply.truncated and not run.output_capped:
             columns["output_capped"] = True
         blocks: output.Blocks = {}
-        for stream, chunk in zip(output.streams(run), (reply.stdout, reply.stderr), strict=True):
-            more_columns, more_blocks = stream.plan_append(chunk.data[stream.size - chunk.offset :])
+        stdout, stderr = output.streams(run)
+        planners = (
+            partial(cells.plan_append, run) if run.context else stdout.plan_append,
+            stderr.plan_append,
+        )
+        for plan, size, chunk in zip(
+            planners, self._stored_sizes(), (reply.stdout, reply.stderr), strict=True
+        ):
+            more_columns, more_blocks = plan(chunk.data[size - chunk.offset :])
             columns, blocks = columns | more_columns, blocks | more_blocks
         return columns, blocks
 

@@ -34,11 +34,15 @@ def create(
     keep_stdin_open: bool,
     timeout_ms: int,
     is_awaited: bool,
+    code: str = "",
+    context: str = "",
+    language: str = "",
 ) -> Run:
     """Queue a run, and start it on commit if a slot and the guest are ready. Return the run.
 
-    With `is_awaited`, wait a moment for a quick command to end. Raises InvalidTransition if the workload
-    accepts no runs, and QuotaExceeded if it has too many unfinished ones or the storage quota is exceeded.
+    With a `context`, it runs `code` there, and `command` is empty. With `is_awaited`, wait a moment for a
+    quick run to end. Raises InvalidTransition if the workload accepts no runs, and QuotaExceeded if it has
+    too many unfinished ones or the storage quota is exceeded.
     """
     quotas.check_storage(target.organization_id, target.project_id)
     run = Run(
@@ -48,6 +52,9 @@ def create(
         target_kind=target.kind,
         target_id=target.pk,
         argv=command,
+        code=code,
+        context=context,
+        language=language,
         cwd=cwd,
         timeout_ms=timeout_ms,
     )
@@ -60,7 +67,8 @@ def create(
         if len(slots := queue.load_slots(target)) >= MAX_UNFINISHED:
             raise QuotaExceeded(f"There can be {MAX_UNFINISHED} unfinished runs in one {target.kind}.")
         run.save_new(reason="queued", actor=actor)
-        queue.start_if_next(run, target, slots | {run.pk: None}, boot=boot, actor=actor)
+        slots = queue.load_slots(target) if context else slots | {run.pk: None}
+        queue.start_if_next(run, target, slots, boot=boot, actor=actor)
         if run.boot:
             transaction.on_commit(lambda: _drive(run, target, actor, LINGER_S if is_awaited else 0))
         elif run.due_at:

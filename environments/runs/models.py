@@ -12,7 +12,7 @@ from django_fsm import FSMField, transition
 from environments.controller import guests
 from environments.guest.client import Guest
 from environments.runs import signals
-from environments.runtime.spec import FILE_SERVER, PodRef
+from environments.runs.file_servers import FileServerOwner
 from environments.workloads.models import Workload
 from kimo.core.db.schema import due_index, id_field, newest_first_index
 from kimo.core.db.state_machine import Columns, StateMachine
@@ -22,12 +22,11 @@ from kimo.core.scheduling.deadlines import due_soon
 from projects.models import InProject, Project
 
 DEFAULT_SLOTS = 4
-FILE_SERVER_LIFETIME = timedelta(seconds=15)
 UNFINISHED_STATES = ("queued", "running")
 UNFINISHED = Q(state__in=UNFINISHED_STATES)
 
 
-class ExecTarget(Workload):
+class ExecTarget(Workload, FileServerOwner):
     """A workload in which commands can be run."""
 
     run_states: ClassVar[tuple[str, ...]]
@@ -43,10 +42,6 @@ class ExecTarget(Workload):
     guest_wanted_since = models.DateTimeField(null=True)
     """When a guest was requested, because there was none or it did not answer."""
     guest_problem = models.TextField(blank=True)
-    files_wanted_until = models.DateTimeField(null=True)
-    """Until when a helper pod should serve the workload's files, because its own pod cannot."""
-    files_contact: Any = models.JSONField(null=True)
-    """The host, port and generation of that helper pod."""
     workspace_bytes = models.BigIntegerField(null=True)
     """The disk that its workspace took when it was last measured."""
 
@@ -69,30 +64,6 @@ class ExecTarget(Workload):
         columns = {"guest_wanted_since": timezone.now(), "due_at": due_soon()}
         if self.is_up and self.update_if_current(Q(guest_wanted_since=None), **columns):
             self.enqueue_reconcile()
-
-    def request_file_server(self) -> None:
-        """Ask the reconciler to keep a helper pod serving the files, unless a recent request covers that."""
-        now, until = timezone.now(), self.files_wanted_until
-        if until and until - now > FILE_SERVER_LIFETIME / 2:
-            return
-        if self.update_if_current(files_wanted_until=now + FILE_SERVER_LIFETIME, due_at=due_soon()):
-            self.enqueue_reconcile()
-
-    @property
-    def file_server(self) -> Guest | None:
-        """The client for the helper pod that serves the workload's files, if one is known to run."""
-        if not (contact := self.files_contact):
-            return None
-        return guests.get_client(PodRef(self.owner, FILE_SERVER, contact["generation"]), contact)
-
-    @property
-    def is_file_server_requested(self) -> bool:
-        return self.files_wanted_until is not None and self.files_wanted_until > timezone.now()
-
-    @property
-    def may_use_file_server(self) -> bool:
-        """Whether the workload's files are stored, and a helper pod may change them now."""
-        return False
 
     @property
     def guest(self) -> Guest | None:
@@ -140,6 +111,12 @@ class Run(InProject, StateMachine):
     target_kind = models.CharField(max_length=32, db_column="workplace_kind")
     target_id = id_field(db_column="workplace_id")
     argv = models.JSONField()
+    """Empty for a run of code."""
+    code = models.TextField(blank=True, default="", db_default="")
+    context = models.CharField(max_length=64, blank=True, default="", db_default="")
+    """The name of the context that the code runs in. Empty for a command."""
+    language = models.CharField(max_length=32, blank=True, default="", db_default="")
+    """Empty if the run leaves it to its context."""
     cwd = models.TextField("folder", blank=True)
     timeout_ms = models.BigIntegerField()
     sealed_input = models.TextField(blank=True)
@@ -163,6 +140,16 @@ class Run(InProject, StateMachine):
     stdout_tail, stderr_tail = models.BinaryField(default=bytes), models.BinaryField(default=bytes)
     stdout_bytes, stderr_bytes = models.IntegerField(default=0), models.IntegerField(default=0)
     output_capped = models.BooleanField(default=False)
+
+    # Only a run of code has these. Its results are a third stream, with a line of JSON for each.
+    results_head = models.BinaryField(default=bytes, db_default=b"")
+    results_tail = models.BinaryField(default=bytes, db_default=b"")
+    results_bytes = models.IntegerField(default=0, db_default=0)
+    frames_bytes = models.IntegerField(default=0, db_default=0)
+    """How much of its process's standard output, which carries stdout and the results, has been stored."""
+    execution_count = models.IntegerField(null=True)
+    exception: Any = models.JSONField(null=True)
+    """The name, value and traceback of the exception that ended the code."""
 
     class Meta:
         constraints = [
@@ -216,7 +203,7 @@ class Run(InProject, StateMachine):
     def on_transition(self) -> None:
         if not self.is_transitional:
             notifications.publish_change(self.output_subject)
-            if size_bytes := self.stdout_bytes + self.stderr_bytes:
+            if size_bytes := self.stdout_bytes + self.stderr_bytes + self.results_bytes:
                 # After the commit, so that the runs of a project do not wait for each other.
                 transaction.on_commit(lambda: RunOutputTotal.add(self.project_id, size_bytes), robust=True)
 
@@ -272,4 +259,5 @@ def exec_target_models() -> dict[str, type[ExecTarget]]:
 
 def without_output(runs: models.QuerySet[Run]) -> models.QuerySet[Run]:
     """Return the queryset with its large columns, the output and the input, deferred."""
-    return runs.defer("stdout_head", "stderr_head", "stdout_tail", "stderr_tail", "sealed_input")
+    streams = (f"{name}_{part}" for name in ("stdout", "stderr", "results") for part in ("head", "tail"))
+    return runs.defer(*streams, "exception", "code", "sealed_input")

@@ -1,10 +1,11 @@
-"""Stores a run's stdout and stderr.
+"""Stores a run's stdout and stderr, and the results of a run of code.
 
 A stream's head, its first 64 KiB, is in the run's row. Whole blocks after that are in object storage, at
 `runs/v1/<run>/<stream>-<number>`. Its tail, which does not yet fill a block, is in the row too.
 """
 
 import codecs
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from django.db.models import F, Sum
@@ -63,6 +64,12 @@ class Stream:
             return self._column("tail")[block_offset:] if number == self._block_count else b""
         return objects.get(self._key(number))[block_offset:]
 
+    def read_from(self, offset: int) -> Iterator[bytes]:
+        """Yield the bytes from `offset` to the stream's size as last loaded."""
+        while data := self.read(offset):
+            offset += len(data)
+            yield data
+
     @property
     def _block_count(self) -> int:
         return max(self.size - HEAD_BYTES, 0) // BLOCK_BYTES
@@ -92,7 +99,7 @@ def delete(run_ids: list[str]) -> None:
     sizes = (
         Run.objects.filter(pk__in=run_ids)
         .values_list("project")
-        .annotate(size=Sum(F("stdout_bytes") + F("stderr_bytes")))
+        .annotate(size=Sum(F("stdout_bytes") + F("stderr_bytes") + F("results_bytes")))
     )
     for run_id in run_ids:
         objects.delete_folder(f"{KEY_PREFIX}/{run_id}")

@@ -1,5 +1,7 @@
 """The queue of a workload's runs, which get its slots in order of creation.
 
+The runs of one context take turns, and hold no slot while they wait.
+
 Whoever starts or ends a run locks the workload's row, as the workload's own transitions do. So no run
 starts in a workload that has ended, and no slot becomes free unnoticed.
 """
@@ -16,6 +18,8 @@ from kimo.core.scheduling.deadlines import due_soon
 
 State = Run.State
 SlotsByRun = dict[str, int | None]
+# In place of a slot, for a queued run that must wait for an earlier run of its context.
+BLOCKED = -1
 
 
 def lock_target(run: Run) -> ExecTarget:
@@ -24,8 +28,13 @@ def lock_target(run: Run) -> ExecTarget:
 
 
 def load_slots(target: ExecTarget) -> SlotsByRun:
-    """Return the slot of each unfinished run of the workload, oldest first. A queued run has None."""
-    return dict(target.unfinished_runs().values_list("pk", "slot"))
+    """Return the slot of each unfinished run, oldest first. A queued run has None or BLOCKED."""
+    rows = list(target.unfinished_runs().values_list("pk", "slot", "context"))
+    slots, busy = {}, {context for _, slot, context in rows if slot is not None}
+    for run_id, slot, context in rows:
+        slots[run_id] = BLOCKED if context and slot is None and context in busy else slot
+        busy.add(context)
+    return slots
 
 
 def start_if_next(run: Run, target: ExecTarget, slots: SlotsByRun, *, boot: str | None, actor: str) -> None:

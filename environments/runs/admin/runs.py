@@ -4,12 +4,14 @@ from typing import Any
 
 from django.contrib import admin
 from django.db.models import QuerySet
+from django.db.models.functions import Left
 from django.http import HttpRequest, HttpResponseBase
 from django.template.defaultfilters import filesizeformat, pluralize
 from django.utils.html import format_html
 from django.utils.text import Truncator
 
-from environments.runs import lifecycle
+from environments.runs import cells, lifecycle
+from environments.runs.admin import results
 from environments.runs.api.runs import respond_with_stored
 from environments.runs.api.serializers import PruneInput
 from environments.runs.models import Run, exec_target_models, without_output
@@ -26,27 +28,47 @@ from projects.models import Project
 
 
 def command_line(run: Run) -> str:
+    """Return the run's command as a shell takes it, or the start of its code, which RunAdmin loads."""
+    if run.context:
+        return run.code_start  # type: ignore[attr-defined]
     return run.command if isinstance(run.command, str) else shlex.join(run.command)
 
 
 @admin.register(Run)
 class RunAdmin(StateMachineAdmin):
     icon, sidebar = "play_arrow", ("Workloads", 60)
-    about = 'A run is a command in a workload, with its result. Start one with "Run" on the workload\'s page.'
+    about = "A run is a command or code in a workload, with its result. Start one on the workload's page."
     seen_by = MinRole.USER
     fields_seen_by = {"project": MinRole.PROJECT_MEMBER}
     made_from = "sandboxes.Session"
     list_display = ["short_command", "where", "state_label", "detail", "created_at"]
     list_filter = [StateFilter, OrganizationFilter, ProjectFilter]
-    search_fields = ["=id", "=target_id", "argv"]
+    search_fields = ["=id", "=target_id", "argv", "code"]
     fields = [
-        *("id", "where", "project", "full_command", "cwd", "state_label", "reason", "detail"),
-        *("stdout", "stderr", "started_at", "ended_at"),
+        *("id", "where", "project", "full_command", "full_code", "context", "cwd"),
+        *("state_label", "reason", "detail", "stdout", "stderr", "traceback", "started_at", "ended_at"),
     ]
+    sections = ["console/run_results.html", *StateMachineAdmin.sections]
     buttons = ["cancel"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet:
-        return without_output(super().get_queryset(request))
+        return without_output(super().get_queryset(request)).annotate(code_start=Left("code", 2000))
+
+    def optional_fields(self, run: Run) -> dict[str, Any]:
+        is_code = bool(run.context)
+        shown = {"full_command": not is_code, "full_code": is_code, "context": is_code}
+        return super().optional_fields(run) | shown | {"traceback": is_code and run.exception}
+
+    def list_warnings(self, request: HttpRequest, run: Run) -> list[str]:
+        capped = (
+            ["Some of its output was left out, because it exceeded a limit."] if run.output_capped else []
+        )
+        return [*capped, *super().list_warnings(request, run)]
+
+    def page_context(self, request: HttpRequest, run: Run) -> dict[str, Any]:
+        found = cells.read_results(run)
+        shown = [results.present(each.data) for each in found[: results.MAX_SHOWN_RESULTS]]
+        return {"results": shown, "more_results": len(found) - len(shown)}
 
     @admin.display(description="Command")
     def short_command(self, run: Run) -> str:
@@ -55,6 +77,16 @@ class RunAdmin(StateMachineAdmin):
     @admin.display(description="Command")
     def full_command(self, run: Run) -> str:
         return preformatted(command_line(run))
+
+    @admin.display(description="Code")
+    def full_code(self, run: Run) -> str:
+        return preformatted(run.code)
+
+    @admin.display(description="Exception")
+    def traceback(self, run: Run) -> str:
+        return preformatted(
+            run.exception["traceback"] or f"{run.exception['name']}: {run.exception['value']}"
+        )
 
     @admin.display(description="In")
     def where(self, run: Run) -> str:
@@ -94,7 +126,11 @@ class RunAdmin(StateMachineAdmin):
 
     cancel = UserAction(
         "Cancel run",
-        "The command is killed, with every process that it has started.",
+        lambda run: (
+            "The code is interrupted, and its context keeps its variables."
+            if run.context
+            else "The command is killed, with every process that it has started."
+        ),
         when=lambda run: run.is_transitional,
         danger=True,
     ).calls(lifecycle.cancel)

@@ -1,6 +1,8 @@
 """The base admin of the workloads in which commands run, with their runs, terminals and files."""
 
+import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
 from typing import Any
@@ -12,10 +14,10 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.template.defaultfilters import filesizeformat
 
 from billing.tiers import get_tier
-from environments.runs import lifecycle
+from environments.runs import contexts, lifecycle
 from environments.runs.admin import file_views, terminal_views
 from environments.runs.admin.runs import command_line
-from environments.runs.api.serializers import RunInput
+from environments.runs.api.serializers import ContextNameField, RunInput
 from environments.runs.models import ExecTarget, Run
 from environments.runs.output import streams as output_streams
 from environments.workloads.admin import WorkloadAdmin
@@ -23,6 +25,8 @@ from environments.workloads.charts import NEARLY_FULL
 from kimo.console import forms, inputs, streams
 from kimo.console.actions import Action, Button
 from kimo.console.model_admins import Tab
+from kimo.console.results import Notice
+from kimo.core.api.fields import Input
 from projects.access import MinRole, Scope
 
 MAX_RUNS_SHOWN = 20
@@ -38,10 +42,55 @@ class RunForm(forms.ConsoleForm):
     timeout_ms = inputs.TextField("Timeout", initial="1h", help_text="With its unit: 30s, 10m.")
 
 
-def run_button(by: MinRole, when: Callable[[Any], bool]) -> Button:
-    """Return the button that starts a run, and leads to the run's page."""
+class RunCodeForm(forms.ConsoleForm):
+    serializer_class = RunInput
+    advanced = ["language", "context", "cwd", "env", "timeout_ms"]
+    code = inputs.TextareaField(required=True, rows=10, strip=False, help_text="Python, by default.")
+    language = inputs.TextField(help_text="Such as python, bash, javascript or typescript.")
+    context = inputs.TextField(initial="default", help_text="Code in one context shares its variables.")
+    cwd = inputs.TextField("Folder", help_text="Where a new context starts.")
+    env = inputs.EnvLinesField("Variables")
+    timeout_ms = inputs.TextField("Timeout", initial="1h", help_text="With its unit: 30s, 10m.")
 
-    @Action("Run", "Its output is kept.", by=by, when=when, form=RunForm)
+
+class RestartContextInput(Input):
+    context = ContextNameField()  # type: ignore[assignment]
+
+
+class RestartContextForm(forms.ConsoleForm):
+    serializer_class = RestartContextInput
+    context = inputs.TextField(required=True, initial="default")
+
+
+def run_button(by: MinRole, when: Callable[[Any], bool]) -> Button:
+    """Return the button that starts a run of a command, and leads to the run's page."""
+    return _start_run_button(Action("Run", "Its output is kept.", by=by, when=when, form=RunForm))
+
+
+def code_buttons(run: Button) -> tuple[Button, Button]:
+    """Return the buttons that run code and that restart a context, for whoever may use the button `run`."""
+    question = "Its variables stay for the next run, and its results are kept."
+    run_code = _start_run_button(replace(run.action, label="Run code", question=question, form=RunCodeForm))
+
+    @Action(
+        "Restart context",
+        "Its kernel is killed, and its variables are lost.",
+        by=run.action.by,
+        when=lambda target: target.is_up and bool(target.guest_contact),
+        danger=True,
+        form=RestartContextForm,
+        repeatable=True,
+    )
+    def restart_context(admin: "ExecTargetAdmin", target: Any, scope: Scope, context: str) -> Notice:
+        admin.prepare_for_exec(target, scope.actor)
+        asyncio.run(contexts.restart(target.guest, context))
+        return Notice(f"The context {context} was restarted.")
+
+    return run_code, restart_context
+
+
+def _start_run_button(action: Action) -> Button:
+    @action
     def run(admin: "ExecTargetAdmin", target: ExecTarget, scope: Scope, **fields: Any) -> Run:
         admin.prepare_for_exec(target, scope.actor)
         return lifecycle.create(target, actor=scope.actor, is_awaited=False, **fields)
@@ -81,7 +130,9 @@ class ExecTargetAdmin(WorkloadAdmin):
     def page_context(self, request: HttpRequest, instance: Any) -> dict[str, Any]:
         """Return the workload's latest runs that the user may see, oldest first."""
         visible = self.admin_site.get_model_admin(Run).get_queryset(request).defer(None)
-        latest = visible.filter(target_id=instance.pk).defer("stdout_tail", "stderr_tail")
+        latest = visible.filter(target_id=instance.pk).defer(
+            "stdout_tail", "stderr_tail", "results_head", "results_tail", "code"
+        )
         runs = list(latest[:MAX_RUNS_SHOWN])[::-1]
         shown = [{"run": run, "command": command_line(run), "streams": output_streams(run)} for run in runs]
         return {"runs": shown}

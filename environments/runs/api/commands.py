@@ -20,7 +20,7 @@ class RunsViewSet(ScopedViewSet, StateMachineViewSet):
 
     @route("/runs", RunInput, {201: RunSerializer}, methods=["post"])
     def run(self, request: Request, id: str) -> Response:
-        """Queue a command. With `?wait`, the response has its result."""
+        """Queue a command, or code. With `?wait`, the response has its result."""
         body = self.parse_body(RunInput)
         run = lifecycle.create(
             self.wake_target(), actor=self.scope.actor, is_awaited=bool(self.wait_s), **body

@@ -4,6 +4,7 @@ from typing import Any
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from environments.runs.api.contexts import CONTEXT_ACTIONS, CodeContextsViewSet
 from environments.runs.api.files import FILE_ACTIONS, FilesViewSet
 from environments.runs.api.terminals import TerminalsViewSet
 from environments.snapshots.models import Snapshot
@@ -14,13 +15,15 @@ from environments.workloads.views import WorkloadViewSet
 from kimo.core.api.views import verb
 
 EXEC_ACTIONS = (
-    *(*FILE_ACTIONS, *TerminalsViewSet.repeatable, "run", "list_runs"),
+    *(*FILE_ACTIONS, *CONTEXT_ACTIONS, *TerminalsViewSet.repeatable, "run", "list_runs"),
     *("list_terminals", "get_terminal", "delete_terminal", "read_terminal"),
 )
 
 
-class ExecViewSet(WorkloadViewSet, TerminalsViewSet, FilesViewSet):
-    """The routes of a workload in which commands can be run: runs, files and terminals."""
+class ExecViewSet(WorkloadViewSet, TerminalsViewSet, CodeContextsViewSet, FilesViewSet):
+    """The routes of a workload in which commands can be run: runs, contexts, files and terminals."""
+
+    repeatable = (*TerminalsViewSet.repeatable, "restart_context")
 
 
 class ExecTargetViewSet(ExecViewSet):

@@ -1,0 +1,1 @@
+"""Runs code in kernels that keep their variables. `program` is the part that runs in a pod."""
