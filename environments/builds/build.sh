@@ -1,4 +1,5 @@
-# Runs in a builder's pod, in a folder with `Containerfile` and `context.tar`. Leaves `image.tar`.
+# Runs in a builder's pod, in a folder with `Containerfile`, `context.tar` and maybe `base/`.
+# Leaves `image.tar`.
 set -eu
 
 if [ "$1" = confined ] && grep -Eq '^ *0 +0 +4294967295' /proc/self/uid_map; then
@@ -52,6 +53,12 @@ fi
 # Override the builder image's storage.conf, whose options are for another driver.
 printf '[storage]\ndriver = "vfs"\n' >storage.conf
 export CONTAINERS_STORAGE_CONF="$PWD/storage.conf"
+if [ -d base ]; then
+    id=$(buildah --root "$PWD/store" --runroot "$PWD/run" --storage-driver vfs pull --quiet \
+        --signature-policy policy.json oci:base)
+    buildah --root "$PWD/store" --runroot "$PWD/run" --storage-driver vfs tag "$id" localhost/base
+    rm -r base
+fi
 exec buildah --root "$PWD/store" --runroot "$PWD/run" --storage-driver vfs build --isolation chroot \
     --registries-conf registries.conf --signature-policy policy.json "$@" \
     --file Containerfile --tag "oci-archive:$PWD/image.tar" context

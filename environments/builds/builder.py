@@ -3,7 +3,7 @@
 import asyncio
 import os
 import shutil
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from django.conf import settings
 
-from environments.builds import skopeo, step_pods, tools
+from environments.builds import base_images, skopeo, step_pods, tools
 from environments.builds.outcomes import StepFailed, StepResult, StepWaiting, image_columns
 from environments.catalog import contexts, registries
 from environments.catalog.models import BUILT_IMAGE, PinnedImage, Template
@@ -29,7 +29,6 @@ from environments.runtime.spec import (
     is_loopback,
 )
 from kimo.core.networks import PUBLIC_REGISTRIES
-from kimo.core.storage import objects
 
 SCRIPT = Path(__file__).with_name("build.sh")
 
@@ -110,12 +109,14 @@ def _private_registries() -> tuple[tuple[str, int], ...]:
 
 
 def _send_sources(template: Template, guest: Guest) -> None:
-    """Upload the build script, the Containerfile, registries.conf and the context to the builder pod."""
+    """Upload the build script, the Containerfile, registries.conf, the context and any base image."""
     definition = template.definition
     assert definition.containerfile
+    if definition.base_image:
+        base_images.send(template, guest)
     context: Iterable[bytes] = [seeds.archive(definition.files)]
     if digest := definition.context or definition.archive:
-        context = objects.read_chunks(contexts.find(template.organization_id, digest).earliest("pk").key)
+        context = contexts.read_chunks(template.organization_id, digest)
     sources = {
         SCRIPT.name: [SCRIPT.read_bytes()],
         "Containerfile": [definition.containerfile.encode()],
@@ -124,7 +125,7 @@ def _send_sources(template: Template, guest: Guest) -> None:
     }
     template.check_lease()
     for name, content in sources.items():
-        asyncio.run(guest.put_file(Location("WORKSPACE", name), _as_async(content), None))
+        step_pods.put_file(guest, Location("WORKSPACE", name), content)
 
 
 def _registries_conf() -> str:
@@ -143,11 +144,6 @@ def _address_from_pod(registry: str) -> str:
     if settings.RUNTIME == "local" and is_loopback(host):
         return registry.replace(host, MACHINE_HOST)
     return registry
-
-
-async def _as_async(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
-    for chunk in chunks:
-        yield chunk
 
 
 async def _download_image(runner: tools.ToolRunner, guest: Guest, archive: Path) -> None:

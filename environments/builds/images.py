@@ -30,7 +30,7 @@ def resolve(template: Template) -> StepResult:
         for given in template.definition.given_images:
             if (name := registries.parse_image_name(given)) and registries.is_allowed_source(given):
                 try:
-                    image = PinnedImage(given, _pin(runner, given, *name))
+                    image = PinnedImage(given, pin(runner, given, *name))
                     images.append(replace(image, volumes=_read_volumes(runner, image)))
                 except StepFailed as error:
                     raise StepFailed(f"{error}, for the image {given}") from None
@@ -91,7 +91,7 @@ def _read_volumes(runner: tools.ToolRunner, image: PinnedImage) -> tuple[str, ..
     return layouts.parse_volumes(skopeo.read(runner, "inspect", *arguments, given=image.given))
 
 
-def _pin(runner: tools.ToolRunner, given: str, repository: str, tag: str) -> str:
+def pin(runner: tools.ToolRunner, given: str, repository: str, tag: str) -> str:
     """Return `repository@digest` for the tag. Raises `StepFailed` if the image is too large.
 
     The digest is that of one platform's image, never an index, so that every node runs what was scanned.

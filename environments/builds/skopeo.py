@@ -28,13 +28,14 @@ def push(runner: ToolRunner, layout: str) -> str:
 def write_logins(runner: ToolRunner) -> None:
     """Write the tenant's and Kimo's registry logins to config.json in the runner's folder."""
     template, logins = runner.template, {}
-    if template.definition.image and (login := registries.tenant_login(template)):
-        host = registry_of(template.definition.image)
+    if (image := template.definition.login_image) and (login := registries.tenant_login(template)):
+        host = registry_of(image)
         is_hub = host.removeprefix("index.") == "docker.io"
         logins[DOCKER_HUB if is_hub else host] = login
     if settings.REGISTRY and (account := settings.REGISTRY.current_login()):
-        # Kimo's login applies to this template's repository only, whatever image a tenant names.
-        logins[registries.repository_of(template)] = RegistryLogin(*account)
+        # Whatever image a tenant names, Kimo's login applies only to this template's and its base's.
+        for each in filter(None, [template, registries.find_base_owner(template)]):
+            logins[registries.repository_of(each)] = RegistryLogin(*account)
     (runner.folder / "config.json").write_text(docker_config(logins))
 
 

@@ -1,7 +1,7 @@
 """Manages the pod of a build step, and runs a command there whose output goes to the build log."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any
 
 from django.db import transaction
@@ -12,7 +12,7 @@ from environments.catalog import isolation, logs
 from environments.catalog.models import Template
 from environments.controller import guests, pod_actions
 from environments.guest.channel import Unreachable, sanitize
-from environments.guest.client import Command, Guest
+from environments.guest.client import Command, Guest, Location
 from environments.guest.program.wire import CHUNK_BYTES
 from environments.guest.replies import Ending
 from environments.runtime import current
@@ -109,6 +109,16 @@ def run_command(
         cause = _describe_failure(ending, template.progress.get("tail", ""))
         raise StepFailed(f"{cause}. {pod.failure_hint}" if pod.failure_hint else cause)
     return guest
+
+
+def put_file(guest: Guest, target: Location, chunks: Iterable[bytes]) -> None:
+    """Write the chunks to a file in the step's pod."""
+
+    async def content() -> AsyncIterator[bytes]:
+        for chunk in chunks:
+            yield chunk
+
+    asyncio.run(guest.put_file(target, content(), None))
 
 
 def _create_pod(template: Template, spec: PodSpec) -> None:

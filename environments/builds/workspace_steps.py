@@ -1,6 +1,7 @@
 """The build steps that make a template's starting snapshot, and check that its command starts."""
 
 import re
+from functools import partial
 
 from django.conf import settings
 from django.db import transaction
@@ -9,10 +10,13 @@ from msgspec.structs import replace
 
 from environments.builds import step_pods
 from environments.builds.outcomes import StepFailed, StepResult, StepWaiting, image_columns
+from environments.catalog import contexts
 from environments.catalog.models import Template
 from environments.catalog.pods import IDLE_COMMAND, pod_spec
-from environments.controller import guests
+from environments.controller import guests, ready_files
 from environments.guest import bundle
+from environments.guest.client import Guest, Location
+from environments.guest.program.wire import ANYWHERE
 from environments.pools.kinds import pooled_kinds
 from environments.runtime import current, egress
 from environments.runtime.pod import Pod
@@ -22,6 +26,7 @@ from environments.snapshots.models import Snapshot
 from kimo.core.db.state_machine import Columns
 
 SETUP_ROLE = "setup"
+CONTEXT_FILE = "/tmp/kimo-context.tar"
 # A command with no port to probe must run this long, since it counts as ready even if it is about to exit.
 MIN_UPTIME_S = 2
 # The file goes into an annotation of each pod, and a pod's annotations are limited to 256 KiB in all.
@@ -38,7 +43,8 @@ def unpack(template: Template) -> StepResult:
 def set_up(template: Template) -> StepResult:
     """Run the `setup` step: run that command in a pod, and make the starting snapshot from its workspace."""
     if "snapshot" not in template.progress:
-        step_pods.run_command(template, _setup_spec(template), template.definition.setup)
+        prepare = partial(_send_context, template)
+        step_pods.run_command(template, _setup_spec(template), template.definition.setup, prepare)
         _begin_snapshot(template, Snapshot.Origin.POD, "Its template's setup has run")
     return _snapshot_result(template)
 
@@ -80,7 +86,9 @@ def boot(template: Template) -> StepResult:
     try:
         if not (pod := step_pods.ensure_running_pod(template, spec)).serving:
             raise StepWaiting(pod.describe_status())
-    except StepWaiting as wait:
+        if ready_file := template.definition.ready_file:
+            ready_files.start_guest_and_check(pod, ready_file)
+    except (StepWaiting, guests.GuestNotReady) as wait:
         if now - template.progress.get("since", now) <= settings.START_DEADLINE_S:
             raise
         for pod in step_pods.list_pods(template.pk):
@@ -125,16 +133,42 @@ def _boot_spec(template: Template) -> PodSpec:
     """Return the boot check's pod spec: an instance's, with a flag, if there is a command, or a session's."""
     definition = template.definition
     has_command = definition.command or (definition.has_image and definition.ports)
-    pooled = pooled_kinds["instance" if has_command else "session"]
+    is_for_sessions = definition.ready_file or definition.workspace_alias or not has_command
+    pooled = pooled_kinds["session" if is_for_sessions else "instance"]
     spec = pooled.pod_spec(template, step_pods.pod_ref(template, MAIN), pooled.secrets(template))
     private_ports = tuple(replace(port, public=False) for port in spec.ports)
     restart = spec.restart and bool(spec.services)  # A command may exit until its database is up.
     return replace(spec, ports=private_ports, restart=restart, grace_s=1, store_path="")
 
 
+def _send_context(template: Template, guest: Guest) -> None:
+    """Upload the version's context to the setup's pod, unless it was for a Containerfile."""
+    definition = template.definition
+    if definition.context and not definition.containerfile:
+        content = contexts.read_chunks(template.organization_id, definition.context)
+        step_pods.put_file(guest, Location(ANYWHERE, CONTEXT_FILE), content)
+
+
+def _with_files_of(spec: PodSpec, source: Template | None) -> PodSpec:
+    """Return the spec with the workspace that `source` begins with. Raises StepWaiting while that builds."""
+    if source is None or source.state == Template.State.FAILED:
+        raise StepFailed(f"The version that it starts from has failed. {source.reason if source else ''}")
+    if source.state == Template.State.BUILDING:
+        raise StepWaiting(f"It waits for {source}, which is building")
+    if source.starting_snapshot_id:
+        return bundle.add_restore_receiver(spec, source.starting_snapshot_id)
+    return replace(spec, scratch=source.definition.files)
+
+
 def _setup_spec(template: Template) -> PodSpec:
     """Return the spec of an idle pod for `setup`. It has egress, since a setup usually installs packages."""
-    spec = pod_spec(template, step_pods.pod_ref(template, SETUP_ROLE), None, {}, None)
+    definition = template.definition
+    env = {"CONTEXT": CONTEXT_FILE} if definition.context and not definition.containerfile else {}
+    spec = pod_spec(template, step_pods.pod_ref(template, SETUP_ROLE), None, env, None)
+    if definition.setup_from:
+        spec = _with_files_of(spec, Template.objects.filter(pk=definition.setup_from).first())
+    if not definition.has_image:  # Otherwise the setup sees the image's own folder, and can copy from it.
+        spec = replace(spec, scratch_alias=definition.workspace_alias or "")
     own = egress.parse(spec.egress)
     allowed = egress.from_entries([egress.ANYWHERE, *own.names])
     idle = replace(spec, command=IDLE_COMMAND, ports=(), probe=None, services=(), restart=False, grace_s=1)

@@ -1,7 +1,9 @@
 """Contexts: uploaded tar archives for builds and workspaces. They are only ever extracted inside pods."""
 
+from collections.abc import Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.db.models.fields.json import KT
@@ -34,12 +36,18 @@ def check_limits(organization_id: str, content_length: int) -> None:
         )
 
 
-def store(organization_id: str, digest: str, archive: Path) -> Context:
-    """Return the context with this digest, storing the archive if it is new. Raises Invalid for a non-tar."""
+def check_is_tar(archive: Path) -> None:
+    """Raise Invalid unless the file begins as a plain or compressed tar archive does."""
     with archive.open("rb") as file:
         head = file.read(512)
-        if not any(head.startswith(magic, offset) for magic, offset in MAGIC_OFFSETS.items()):
-            raise Invalid("The body must be a tar archive, plain or compressed with gzip, bzip2 or xz.")
+    if not any(head.startswith(magic, offset) for magic, offset in MAGIC_OFFSETS.items()):
+        raise Invalid("The body must be a tar archive, plain or compressed with gzip, bzip2 or xz.")
+
+
+def store(organization_id: str, digest: str, archive: Path) -> Context:
+    """Return the context with this digest, storing the archive if it is new. Raises Invalid for a non-tar."""
+    check_is_tar(archive)
+    with archive.open("rb") as file:
         existing = find(organization_id, digest)
         existing.update(touched_at=timezone.now())
         if context := existing.first():
@@ -47,7 +55,6 @@ def store(organization_id: str, digest: str, archive: Path) -> Context:
         context = Context.objects.create(
             organization_id=organization_id, digest=digest, size_bytes=archive.stat().st_size
         )
-        file.seek(0)
         objects.put(context.key, file)
     Context.objects.filter(pk=context.pk).update(is_stored=True)
     return context
@@ -55,6 +62,11 @@ def store(organization_id: str, digest: str, archive: Path) -> Context:
 
 def find(organization_id: str, digest: str) -> QuerySet[Context]:
     return Context.objects.filter(organization=organization_id, digest=digest, is_stored=True)
+
+
+def read_chunks(organization_id: str, digest: str) -> Iterator[bytes]:
+    """Return an iterator over the content of a context that a version names."""
+    return objects.read_chunks(find(organization_id, digest).earliest("pk").key)
 
 
 def mark_used(organization_id: str, digest: str, field: str) -> None:
@@ -76,6 +88,17 @@ def delete_archives(ids: list[int]) -> None:
     expired.update(is_stored=False)  # From here on, no template can refer to these.
     for context in expired.filter(is_stored=False):
         objects.delete(context.key)
+
+
+def discard_unused(organization_id: str, digests: QuerySet[Any], *, keep: int) -> None:
+    """Delete those of these contexts that no version needs, except the `keep` that were used last."""
+    unused = Context.objects.filter(
+        unused_since(timezone.now()), organization=organization_id, digest__in=digests
+    )
+    for context in unused.order_by("-touched_at")[keep:]:
+        if unused.filter(pk=context.pk, touched_at=context.touched_at).update(is_stored=False):
+            objects.delete(context.key)
+            context.delete()
 
 
 def _is_referenced(condition: Q) -> Exists:

@@ -1,6 +1,7 @@
 """A template's build log. Command output is cut off at a size limit, but Kimo's status lines never are."""
 
 from collections.abc import AsyncIterator
+from datetime import datetime
 
 from django.db import transaction
 
@@ -27,6 +28,15 @@ def add_status_line(template: Template, line: str) -> None:
 
 def read_text(template: Template) -> str:
     return b"".join(piece.data for piece in template.log_pieces.order_by("pk")).decode(errors="replace")
+
+
+def read_lines(template: Template) -> list[tuple[datetime, bytes]]:
+    """Return each line of the build log with the time at which it ended. An unfinished line is left out."""
+    lines, unfinished = [], b""
+    for data, written_at in template.log_pieces.order_by("pk").values_list("data", "written_at"):
+        *finished, unfinished = (unfinished + bytes(data)).split(b"\n")
+        lines += [(written_at, line) for line in finished]
+    return lines
 
 
 async def follow(template_id: str) -> AsyncIterator[bytes]:

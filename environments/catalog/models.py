@@ -4,6 +4,7 @@ from typing import Any
 import msgspec
 from django.db import models
 from django.db.models import Q
+from django.db.models.functions import Now
 from django.utils import timezone
 from django_fsm import FSMField, transition
 from msgspec import Struct
@@ -174,6 +175,7 @@ class Template(Leased):
 class LogPiece(models.Model):
     template = models.ForeignKey(Template, models.CASCADE, related_name="log_pieces")
     data = models.BinaryField()
+    written_at = models.DateTimeField(db_default=Now())
 
     def __str__(self) -> str:
         return f"Log of {self.template_id}"

@@ -22,7 +22,11 @@ def plan_steps(template: Template) -> list[BuildStep]:
     for image in definition.given_images:
         registries.check_image_owner(template, image)
     if definition.containerfile:
-        _check_buildable(template)
+        check_buildable(by_staff=template.by_staff)
+    if definition.base_image:
+        _check_base_image(template, definition.base_image)
+    if definition.setup_from:
+        _check_setup_source(template)
     unreadable = [image for image in definition.given_images if not registries.is_allowed_source(image)]
     reasons = _skip_reasons(definition, unreadable)
     if definition.has_image or definition.given_images:
@@ -66,17 +70,38 @@ def _skip_reasons(definition: Definition, unreadable: list[str]) -> dict[str, st
     }
 
 
-def _check_buildable(template: Template) -> None:
+def check_buildable(*, by_staff: bool) -> None:
     """Raise Invalid if this Kimo cannot build a Containerfile, or Forbidden if only staff may build one."""
     if settings.RUNTIME == "local" and (found := current.cached_isolation()).problem:
         raise Invalid.field("containerfile", f"It cannot be built, because {found.problem}. {found.fix}.")
     needs_registry = settings.REGISTRY or settings.RUNTIME != "local"
     if needs_registry and (fix := _describe_missing("skopeo", KIMO_REGISTRY=settings.REGISTRY)):
         raise Invalid.field("containerfile", f"This Kimo is not set up to build images. {fix}.")
-    if not (template.by_staff or current.workloads().confines_builders()):
+    if not (by_staff or current.workloads().confines_builders()):
         raise Forbidden(
             "Builds have no user namespace of their own here, so only staff may post a containerfile."
         )
+
+
+def _check_base_image(template: Template, image: str) -> None:
+    """Raise Invalid unless Kimo has built the image for this organization, or may fetch it."""
+    if registries.find_base_owner(template):
+        return
+    registries.check_image_owner(template, image)
+    if not registries.is_allowed_source(image):
+        raise Invalid.field("base_image", f"{_describe_unreadable([image])}.")
+    if fix := _describe_missing("skopeo"):
+        raise Invalid.field("base_image", f"This Kimo is not set up to fetch images. {fix}.")
+
+
+def _check_setup_source(template: Template) -> None:
+    """Raise Invalid unless `setup_from` is a version of this organization, and replaces no other files."""
+    definition = template.definition
+    if definition.files or definition.archive:
+        raise Invalid.field("setup_from", "Give this, or `files` and `archive`, and not both.")
+    versions = Template.objects.filter(organization=template.organization_id)
+    if not versions.filter(pk=definition.setup_from).exclude(state=Template.State.FAILED).exists():
+        raise Invalid.field("setup_from", "Give the id of a template version that has not failed.")
 
 
 def _describe_missing(*tools: str, **required_settings: object) -> str:

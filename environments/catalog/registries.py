@@ -88,6 +88,15 @@ def check_image_owner(template: Template, image: str) -> None:
             raise Invalid.field("image", "It belongs to another organization.")
 
 
+def find_base_owner(template: Template) -> Template | None:
+    """Return the organization's version for which Kimo has built this one's `base_image`, or None."""
+    if not (image := template.definition.base_image):
+        return None
+    usable = (Template.State.READY, Template.State.DEPRECATED)
+    versions = Template.objects.filter(organization=template.organization_id, state__in=usable)
+    return versions.filter(stored_images__contains=[{"given": BUILT_IMAGE, "pinned": image}]).first()
+
+
 def tenant_login(template: Template) -> RegistryLogin | None:
     """Return the template's decrypted `registry_auth`, or None if it has none."""
     sealed = template.sealed_registry_auth
@@ -99,7 +108,9 @@ def pull_login(template: Template) -> RegistryLogin | None:
 
     Kimo's login is limited to the template's repository, so that no service's image is pulled with it.
     """
-    if not (template.definition.containerfile and settings.REGISTRY):
+    if not template.definition.containerfile:
         return tenant_login(template)
+    if not settings.REGISTRY:
+        return None
     account = settings.REGISTRY_PULL_LOGIN or settings.REGISTRY.current_login()
     return RegistryLogin(*account, repository=repository_of(template)) if account else None
