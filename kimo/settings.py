@@ -155,6 +155,7 @@ INSTALLED_APPS = [
     "environments.egress",
     "environments.builds",
     "environments.compat.ctfd",
+    "environments.compat.e2b.templates",
 ]
 MIDDLEWARE = [
     "kimo.core.api.waiting.waiting_middleware",

@@ -36,7 +36,7 @@ EXEMPT_TABLES = {
     "A team's name and flags are theirs for good": ("challenges.Seat", "challenges.OldFlag"),
     "Its rows go with what they belong to": (
         *("webhooks.Attempt", "catalog.Finding", "snapshots.Block", "snapshots.Use", "snapshots.Hold"),
-        *("pools.Pool", "pools.Spare", "ctfd.Launch", "projects.Ownership"),
+        *("pools.Pool", "pools.Spare", "ctfd.Launch", "e2b.TagAssignment", "projects.Ownership"),
     ),
     "A message goes when it has been sent or given up": ("core.Email",),
     "It grows with tenants and their teams, and not with time": (

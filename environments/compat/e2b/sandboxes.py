@@ -11,11 +11,11 @@ from django.utils import timezone
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.catalog import lifecycle as catalog
 from environments.compat.e2b import inputs, metrics, snapshots, volumes
 from environments.compat.e2b.control import ControlViewSet
 from environments.compat.e2b.errors import Unsupported
 from environments.compat.e2b.outputs import dump_access, dump_identity, dump_sandbox
+from environments.compat.e2b.templates import names
 from environments.kinds.sandboxes import deadlines, lifecycle
 from environments.kinds.sandboxes.copies import lifecycle as copies
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S, STARTED, Session, sessions
@@ -53,7 +53,7 @@ class SandboxViewSet(ControlViewSet):
         if "startedAfter" in query:
             rows = rows.filter(created_at__gte=query["startedAfter"])
         if name := query.get("template"):
-            rows = rows.filter(Q(template__name=name.lower()) | Q(snapshot_id=name))
+            rows = rows.filter(Q(template__name=names.to_kimo_name(name)) | Q(snapshot_id=name))
         return self.paginate(rows, query, dump_sandbox)
 
     def retrieve(self, request: Request, id: str) -> JsonResponse:
@@ -140,7 +140,7 @@ class SandboxViewSet(ControlViewSet):
         """Create a session from a template or a snapshot. `finalize_response` makes E2B's response of it."""
         project, reference = self.scope.get_project(None), body["templateID"]
         snapshot = snapshots.find_for_start(self.scope, reference)
-        template = snapshot.template if snapshot else catalog.resolve(project.organization_id, reference)
+        template = snapshot.template if snapshot else names.resolve(project.organization_id, reference)
         inputs.check_fits_template(template, body)
         session = lifecycle.create(
             project,

@@ -9,7 +9,8 @@ from rest_framework.request import Request
 from environments.catalog.models import Template
 from environments.compat.e2b import inputs
 from environments.compat.e2b.control import ControlViewSet
-from environments.compat.e2b.errors import SandboxTimeout, Unsupported
+from environments.compat.e2b.errors import SandboxTimeout
+from environments.compat.e2b.templates import lifecycle as templates
 from environments.kinds.sandboxes.models import Session
 from environments.snapshots import lifecycle
 from environments.snapshots.models import Snapshot
@@ -40,9 +41,9 @@ class SandboxSnapshotViewSet(ControlViewSet):
             require_control(self.scope, snapshot.organization_id, find_ownership(snapshot.source_id))
             lifecycle.delete(snapshot, actor=self.scope.actor)
             return HttpResponse(status=204)
-        if _is_template(self.scope, id):
-            raise Unsupported("deleting a template", "Deprecate it at /api/v1/templates.")
-        raise NotFound("There is no such snapshot.")
+        if templates.delete_template(self.scope, self.key.organization_id, id):
+            return HttpResponse(status=204)
+        raise NotFound("There is no such snapshot or template.")
 
 
 def find_for_start(scope: Scope, reference: str) -> Snapshot | None:

@@ -6,6 +6,7 @@ from environments.compat.e2b.envd import EnvdViewSet, TransferViewSet
 from environments.compat.e2b.interpreter import ContextCallViewSet, InterpreterViewSet
 from environments.compat.e2b.sandboxes import SandboxViewSet
 from environments.compat.e2b.snapshots import SandboxSnapshotViewSet
+from environments.compat.e2b.templates import urls as template_urls
 
 SANDBOX = r"sandboxes/(?P<id>[^/]+)"
 
@@ -24,6 +25,7 @@ urlpatterns = [
     re_path(rf"^{SANDBOX}/pause$", SandboxViewSet.as_view({"post": "pause"})),
     re_path(rf"^{SANDBOX}/snapshots$", SandboxViewSet.as_view({"post": "snapshot"})),
     re_path(r"^snapshots$", SandboxSnapshotViewSet.as_view({"get": "list"})),
+    *template_urls.urlpatterns,
     re_path(r"^templates/(?P<id>[^/]+)$", SandboxSnapshotViewSet.as_view({"delete": "destroy"})),
     *volumes.urlpatterns,
     re_path(r"^sandbox/execute$", InterpreterViewSet.as_view({"post": "execute"})),
