@@ -15,7 +15,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from kimo import config
-from kimo.config import billing, operating, serving
+from kimo.config import billing, name_servers, operating, serving
 from kimo.core.observability import liveness, logs
 from kimo.stack import programs
 from kimo.stack.ports import require_free_port
@@ -73,16 +73,43 @@ def beat() -> None:
 
 
 def watcher() -> None:
-    """Watch the runtime's pods and collect the output of runs, until a stop signal."""
+    """Watch the runtime's pods, and collect the output of runs and local refusals, until a stop signal."""
     _set_up_django()
     from environments.controller.watcher import Watcher
+    from environments.egress.recording import NodeRefusals
     from environments.runs.follower import follow_runs
 
     _serve_probe()
     process = Watcher()
     for signum in STOP_SIGNALS:
         signal.signal(signum, lambda *_: process.stopping.set())
-    process.run(follow_runs)
+    process.run(follow_runs, *([NodeRefusals().collect] if config.runtime() == "local" else []))
+
+
+def egress() -> None:
+    """Run the egress filter for the pods on Kubernetes, until a stop signal."""
+    import uvloop
+
+    if config.runtime() != "kubernetes" or not (host := name_servers.egress_address()):
+        raise config.BadSetting("This process needs KIMO_RUNTIME=kubernetes and KIMO_EGRESS_ADDRESS.")
+    _set_up_django()
+    from environments.egress.service import EgressService
+    from environments.runtime.egress import is_host_name
+    from environments.runtime.egress_filter.upstream import Outside
+
+    host = config.bind()[0] if is_host_name(host) else host  # Behind a Service, the address is not its own.
+
+    async def serve() -> None:
+        stopping = asyncio.Event()
+        for signum in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
+        await EgressService(Outside()).serve(host, stopping, *serving.shutdown_timeouts())
+
+    _serve_probe()
+    try:
+        uvloop.run(serve())
+    except OSError as error:
+        raise SystemExit(f"The egress filter cannot listen at {host} on 53, 80 and 443: {error}") from None
 
 
 def node() -> None:
@@ -134,7 +161,7 @@ def meter() -> None:
 
 PROCESSES: dict[str, Callable[[], None]] = {
     process.__name__: process
-    for process in (web, gateway, worker, courier, porter, beat, watcher, node, meter)
+    for process in (web, gateway, worker, courier, porter, beat, watcher, egress, node, meter)
 }
 
 

@@ -3,13 +3,13 @@
 import posixpath
 import re
 from collections.abc import Collection
-from ipaddress import ip_network
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 from rest_framework.serializers import ValidationError
 
+from environments.runtime import egress
 from environments.runtime.spec import WORKSPACE_FOLDER
 from kimo.core.api.fields import VerbatimField
 
@@ -17,7 +17,7 @@ MAX_VARIABLES = 256
 MAX_TEXT_BYTES = 64 * 2**10
 MAX_FILES = 1000
 MAX_FILES_BYTES = 512 * 2**10
-MAX_NETWORKS = 100
+MAX_DESTINATIONS = 100
 SYSTEM_FOLDERS = (WORKSPACE_FOLDER, "/bin", "/dev", "/etc", "/kimo", "/lib", "/proc", "/sys", "/tmp", "/usr")
 RESERVED_PREFIXES = ("/dev/", "/kimo/", "/proc/", "/sys/")
 STRING_ARRAY_SCHEMA = {"type": "array", "items": {"type": "string"}}
@@ -51,6 +51,16 @@ def check_path_conflicts(paths: Collection[str]) -> None:
     folders = {path[:end] for path in paths for end, character in enumerate(path) if character == "/"}
     if conflicts := folders.intersection(paths):
         raise ValidationError(f"{min(conflicts)!r} cannot be both a file and a folder.")
+
+
+def normalize_destinations(entries: list[Any]) -> list[str]:
+    """Return the entries of an `egress` in their stored form. Raises ValidationError."""
+    if len(entries) > MAX_DESTINATIONS:
+        raise ValidationError(f"There can be {MAX_DESTINATIONS} host names and CIDRs at most.")
+    try:
+        return [egress.normalize(str(entry)) for entry in entries]
+    except ValueError as error:
+        raise ValidationError(str(error)) from None
 
 
 class VariablesField(serializers.DictField):
@@ -165,18 +175,16 @@ class CommandField(serializers.ListField):
 
 @extend_schema_field({"oneOf": [{"type": "boolean"}, STRING_ARRAY_SCHEMA]})
 class EgressField(serializers.Field):
-    """A boolean, or a list of CIDRs, which is normalized and sorted. An empty list becomes False."""
+    """A boolean, or a list of host names, wildcards and CIDRs, which is normalized and sorted."""
 
     def to_internal_value(self, data: Any) -> bool | list[str]:
         if not isinstance(data, list):
-            messages: Any = {"invalid": "Must be true, false, or a list of CIDRs."}
+            messages: Any = {"invalid": "Must be true, false, or a list of CIDRs and host names."}
             return serializers.BooleanField(error_messages=messages).to_internal_value(data)
-        if len(data) > MAX_NETWORKS:
-            raise ValidationError(f"There can be {MAX_NETWORKS} networks at most.")
-        try:
-            return sorted({str(ip_network(str(cidr).strip()[:64], strict=False)) for cidr in data}) or False
-        except ValueError as error:
-            raise ValidationError(f"{error}.") from None
+        allowed = egress.from_entries(normalize_destinations(data))
+        if (rules := egress.parse(allowed)).excluded and not rules.has_dns:
+            raise ValidationError("An entry with ! takes addresses away from * or from a name. Add one.")
+        return allowed if isinstance(allowed, bool) else list(allowed)
 
     def to_representation(self, value: Any) -> Any:
         return value

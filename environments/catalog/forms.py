@@ -32,6 +32,32 @@ files:
 ports:
   - port: 8000
 """
+LISTED = ("listed", "Only the destinations below")
+
+
+def destinations_field() -> inputs.TextField:
+    return inputs.TextField(help_text="Such as pypi.org *.pythonhosted.org 203.0.113.0/24.")
+
+
+def read_egress(form: forms.ConsoleForm) -> str | list[str]:
+    """Return the choice in a form's `egress`, or the list in its `destinations` if that was chosen."""
+    choice, entries = form.cleaned_data["egress"], form.cleaned_data["destinations"].replace(",", " ").split()
+    if choice != LISTED[0] and entries and "destinations" in form.changed_data:
+        raise Invalid.field("destinations", f'To use these, set the network to "{LISTED[1]}".')
+    return entries if choice == LISTED[0] else choice
+
+
+def initial_egress(stored: bool | list[str]) -> dict[str, str]:
+    """Return the values that a form's `egress` and `destinations` show for a stored `egress`."""
+    if isinstance(stored, bool):
+        return {"egress": str(stored).lower(), "destinations": ""}
+    return {"egress": LISTED[0], "destinations": " ".join(stored)}
+
+
+def with_egress(body: dict[str, Any], form: forms.ConsoleForm) -> dict[str, Any]:
+    """Return the body with the form's `egress` in place of its two fields, or with none if that is blank."""
+    others = {name: value for name, value in body.items() if name not in ("egress", "destinations")}
+    return others if (allowed := read_egress(form)) == "" else others | {"egress": allowed}
 
 
 def tier_choices() -> list[tuple[str, str]]:
@@ -69,8 +95,9 @@ class DefinitionFields(forms.ConsoleForm):
     env = inputs.EnvLinesField("Variables")
     tier = inputs.SelectField(choices=tier_choices, required=False)
     egress = inputs.SelectField(
-        "Network", choices=[("false", "None"), ("true", "The internet")], required=False
+        "Network", choices=[("false", "None"), ("true", "The internet"), LISTED], required=False
     )
+    destinations = destinations_field()
     containerfile = inputs.TextareaField(rows=6, help_text="It is built, in place of an image.")
     pool_size = inputs.TextField(help_text="How many spares are kept running, so that a start is warm.")
     pool_for = inputs.SelectField(
@@ -98,7 +125,7 @@ class NewTemplate(forms.CreateForm, DefinitionFields):
     name = inputs.TextField(required=True, help_text="A name that exists gets a new version.")
 
     def body(self) -> dict[str, Any]:
-        return super().body() | {"ports": self.parse_ports(self.cleaned_data["ports"], [])}
+        return with_egress(super().body(), self) | {"ports": self.parse_ports(self.cleaned_data["ports"], [])}
 
     def create(self, **body: Any) -> Template | Notice:
         return register(self.organization, self.scope, body)
@@ -114,13 +141,10 @@ class NewVersionForm(DefinitionFields):
             "setup": _to_shell(stored.get("setup", [])),
             "ports": " ".join(map(_describe_port, stored.get("ports", []))),
             "tier": self.instance.definition.tier,
-            "egress": str(stored.get("egress", False)).lower(),
+            **initial_egress(stored.get("egress", False)),
         }
         if (tier := str(self.initial["tier"])) not in dict(tier_choices()):  # Or the list would show another.
             self.set_choices("tier", [(tier, f"{tier}: no longer offered"), *tier_choices()])
-        if isinstance(networks := stored.get("egress"), list):
-            self.set_choices("egress", [*self.fields["egress"].choices, ("listed", ", ".join(networks))])  # type: ignore[attr-defined]
-            self.initial["egress"] = "listed"
         for field in self.fields.values():
             field.show_hidden_initial = True
 
@@ -129,7 +153,9 @@ class NewVersionForm(DefinitionFields):
         changed = {name: self.cleaned_data[name] for name in self.changed_data}
         if "ports" in changed:
             changed["ports"] = self.parse_ports(changed["ports"], stored.get("ports", []))
-        merged = stored | changed
+        merged = stored | (
+            with_egress(changed, self) if {"egress", "destinations"} & changed.keys() else changed
+        )
         return {name: value for name, value in merged.items() if value != ""}
 
 

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 from django.conf import settings
 
-from environments.runtime import current
-from environments.runtime.egress import find_private
+from environments.runtime import current, egress
 from environments.runtime.kubernetes.own_claims import NO_SHARED_CLAIM
 from environments.runtime.kubernetes.users import allows_own_users
 from environments.runtime.spec import USER_ID
@@ -47,9 +46,18 @@ def _why_users_are_shared() -> str:
     return f"Pods on this cluster get neither a user namespace nor a sandbox{problem}."
 
 
-def check_egress(allowed: bool | tuple[str, ...]) -> None:
+def check_host_names(allowed: egress.Egress) -> None:
+    """Raise Invalid if the egress has a host name, and this cluster has no filter to carry that out."""
+    lacks_filter = settings.RUNTIME == "kubernetes" and not settings.KUBERNETES["egress_address"]
+    if lacks_filter and (names := egress.parse(allowed).names):
+        raise Invalid.field(
+            "egress", f"A host name such as {names[0]} needs the operator to set KIMO_EGRESS_ADDRESS."
+        )
+
+
+def check_egress(allowed: egress.Egress) -> None:
     """Raise Forbidden if a CIDR has private addresses, which only staff may open."""
-    if private := find_private(allowed):
+    if private := egress.find_private(allowed):
         raise Forbidden(
             f"egress: {private[0]} has private addresses, which only staff can open. Use `true` for the rest."
         )

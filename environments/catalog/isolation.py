@@ -26,13 +26,14 @@ def check_organization(organization_id: str) -> None:
         raise IsolationUnknown
 
 
-def check_offline() -> None:
+def check_offline(field: str = "offline") -> None:
     """Raise Invalid if a pod cannot be cut off from the network, or IsolationUnknown if nobody knows yet."""
     features = current.cluster_features()
     if settings.RUNTIME == "kubernetes" and features.enforces_policies is None:
         raise IsolationUnknown
     if problem := features.isolation.problem or current.cached_isolation().problem:
-        raise Invalid.field("offline", f"No session can be taken offline, because {problem}.")
+        what = "be taken offline" if field == "offline" else "have an egress of its own"
+        raise Invalid.field(field, f"No session can {what}, because {problem}.")
 
 
 def explain_open_network() -> str:

@@ -10,8 +10,7 @@ from environments.catalog import grants, image_volumes, isolation, registries, t
 from environments.catalog.definition import Readiness, ServiceDefinition, ServiceReadiness
 from environments.catalog.models import BUILT_IMAGE, Template
 from environments.guest import bundle
-from environments.runtime import current, passwd, storage
-from environments.runtime.egress import without_private
+from environments.runtime import current, egress, passwd, storage
 from environments.runtime.spec import (
     USER_ID,
     WORKSPACE_FOLDER,
@@ -71,7 +70,8 @@ def pod_spec(
         volume_folders=image_volumes.known_folders(template) if workspace else {},
         user=_choose_user(definition.user, has_image=definition.has_image),
         capabilities=definition.capabilities,
-        egress=definition.egress if template.by_staff else without_private(definition.egress),
+        egress=allowed_egress(template),
+        private_names=settings.EGRESS_PRIVATE_NAMES,
         registry_login=registries.pull_login(template),
         always_pulled=registries.always_pulled(template),
         image_sources=registries.image_sources(template),
@@ -84,13 +84,20 @@ def pod_spec(
     return bundle.add_restore_receiver(spec, template.starting_snapshot_id) if needs_restore else spec
 
 
+def allowed_egress(template: Template) -> egress.Egress:
+    """Return what the template's pods may reach. Only a version of staff's opens a private CIDR."""
+    given = template.definition.egress
+    return given if template.by_staff else egress.without_private(given)
+
+
 def check_allowed(template: Template) -> None:
-    """Raise Invalid if the operator does not allow the template's user, capabilities or images.
+    """Raise Invalid if the operator does not allow the template's user, capabilities, egress or images.
 
     Call this before each start, since the operator may have withdrawn a grant or a key.
     """
     isolation.check_organization(template.organization_id)
     grants.check_privileges(template.definition.user, template.definition.capabilities)
+    grants.check_host_names(template.definition.egress)
     trust.check_images(template)
 
 
@@ -155,6 +162,7 @@ def runtime_notice(template: Template) -> str | None:
     notices = []
     if definition.has_image and found.single_user_hint:
         notices.append(f"{found.single_user_hint}.")
-    if definition.egress and found.egress_problem:
+    rules = egress.parse(definition.egress)
+    if (rules.is_open or rules.networks) and found.egress_problem:  # Host names need no pasta.
         notices.append(f"It has no way out to the network, because {found.egress_problem}.")
     return " ".join(notices) or None

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from msgspec import Struct, field
 
+from environments.runtime.egress import Egress
 from environments.runtime.log_lines import LogLines
 from environments.runtime.nodes import RuntimeNodes
 from environments.runtime.pod import Pod
@@ -109,6 +110,9 @@ class Workloads(Protocol):
 
     def set_project(self, pod: Pod, project: str) -> None:
         """Label a running pod with the project that has claimed it."""
+
+    def set_egress(self, pod: Pod, allowed: Egress) -> None:
+        """Replace what a pod may reach, within its spec's `egress_limit`. Its status then shows that."""
 
     def list(
         self, owner_id: str | None = None, *, ip: str = "", node: str = "", builders: bool = False

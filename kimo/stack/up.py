@@ -12,7 +12,7 @@ from environments.runtime.local.workloads import LocalWorkloads
 from environments.runtime.spec import MAX_GRACE_S
 from environments.runtime.workloads import RuntimeUnavailable
 from kimo import config
-from kimo.config import billing, operating
+from kimo.config import billing, name_servers, operating
 from kimo.core.child_processes import PidRegistry
 from kimo.core.observability import logs
 from kimo.core.storage.disk import Disk
@@ -65,7 +65,8 @@ def up(*, restored: bool = False, last_invoice: int = 0) -> None:
                 print(
                     supervisor.run_once(SupervisedService("restored", command)).decode(), end="", flush=True
                 )
-            supervisor.start(*map(_kimo_service, PROCESSES))
+            has_filter = not is_local and name_servers.egress_address()
+            supervisor.start(*map(_kimo_service, [*PROCESSES, *(["egress"] if has_filter else [])]))
             is_ready = supervisor.wait_until(lambda: not _unready_parts(), READY_TIMEOUT_S)
             summary |= _describe_machine(home, disk) if is_local else {}
             status = "ready" if is_ready else f"still waiting for: {', '.join(_unready_parts())}"

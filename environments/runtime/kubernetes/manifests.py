@@ -2,9 +2,11 @@
 
 import base64
 from dataclasses import dataclass
+from ipaddress import ip_network
 
 from environments.runtime import egress
-from environments.runtime.kubernetes import accounts, containers, image_volumes
+from environments.runtime.egress import Egress
+from environments.runtime.kubernetes import accounts, containers, image_volumes, mount_points, pod_egress
 from environments.runtime.kubernetes.containers import Manifest, drop_empty
 from environments.runtime.logins import docker_config
 from environments.runtime.pod import Pod
@@ -41,6 +43,8 @@ class ClusterConfig:
     gateway_networks: tuple[str, ...] = ()
     cluster_networks: tuple[str, ...] = ()
     dns_networks: tuple[str, ...] = ()
+    egress_address: str = ""
+    """Where pods reach the egress filter, if there is one. A name is resolved before a manifest is made."""
     runtime_class: str = ""
     volume_class: str = ""
     build_namespace: str = ""
@@ -114,6 +118,7 @@ def pod(spec: PodSpec, config: ClusterConfig, policy_uid: str = "") -> Manifest:
         ALLOWS_EXEC: spec.allows_exec and spec.allows_debugging and "true",
         DO_NOT_DISRUPT: not spec.restart and "true",
         EARLY_PASS: may_pass_early and "none",
+        pod_egress.ANNOTATION: pod_egress.is_annotated(spec) and pod_egress.encode(spec.egress),
     }
     pod_labels = {PROJECT: spec.ref.owner.project, GENERATION: str(spec.ref.generation)}
     toleration = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": config.evict_after_s}
@@ -139,6 +144,7 @@ def pod(spec: PodSpec, config: ClusterConfig, policy_uid: str = "") -> Manifest:
             "shareProcessNamespace": True,
             "securityContext": _security_context(spec, has_claims=bool(claims)),
             **drop_empty(optional),
+            **pod_egress.dns_fields(spec, config.egress_address, config.dns_networks),
             **({"hostUsers": False} if _has_user_namespace(spec, config) else {}),
         },
     }
@@ -151,6 +157,7 @@ def _init_containers(spec: PodSpec, config: ClusterConfig) -> list[Manifest]:
         *(accounts.inspecting_containers(spec, image) if accounts.inspects_image(spec) else []),
         *([containers.seed_container(spec, image)] if spec.scratch else []),
         *([containers.init_container(spec, own)] if own else []),
+        *mount_points.making_containers(spec, image),
         *image_volumes.copying_containers(spec, image),
         *([accounts.chown_container(spec, image)] if spec.needs_chown else []),
     ]
@@ -261,25 +268,27 @@ def network_policy(spec: PodSpec, config: ClusterConfig) -> Manifest:
     private, public = ([{"port": p.number} for p in spec.ports if p.public is flag] for flag in (False, True))
     # A rule with no ports would admit every port.
     ingress = [rule for rule in ({"from": kimo, "ports": private}, {"ports": public}) if rule["ports"]]
-    egress_rules = _egress_rules(spec.egress, config) + _egress_rules(spec.extra_egress, config)
+    outward = egress_rules(spec.egress, config, has_filter=pod_egress.uses_filter(spec))
+    outward += egress_rules(spec.extra_egress, config, has_filter=False)
     if spec.sibling_ports:  # By labels, since Cilium never matches a pod by its address.
         siblings = {"podSelector": {"matchLabels": {OWNER: spec.ref.owner.id}}}
-        egress_rules.append({"to": [siblings], "ports": [{"port": port} for port in spec.sibling_ports]})
+        outward.append({"to": [siblings], "ports": [{"port": port} for port in spec.sibling_ports]})
     return {
         **NETWORK_POLICY,
         "metadata": {"name": spec.ref.name, "labels": labels(spec.ref, config)},
         "spec": {
             "podSelector": {"matchLabels": _selector(spec.ref)},
             "policyTypes": ["Ingress", "Egress"],
-            **drop_empty({"ingress": ingress, "egress": egress_rules}),
+            **drop_empty({"ingress": ingress, "egress": outward}),
+            # Even if it is empty, so that it replaces what `set_egress` has written for an earlier pod.
+            **({"egress": outward} if spec.egress_limit else {}),
         },
     }
 
 
-def _egress_rules(allowed: bool | tuple[str, ...], config: ClusterConfig) -> list[Manifest]:
-    """Return the NetworkPolicy rules for those CIDRs, or for True, for DNS and all public addresses."""
-    if not allowed:
-        return []
+def egress_rules(allowed: Egress, config: ClusterConfig, *, has_filter: bool) -> list[Manifest]:
+    """Return the NetworkPolicy rules for an `egress`. With `has_filter`, the pod's name server is that."""
+    rules = egress.parse(allowed)
     # A DNS cache on the node's own network matches no pod selector, whatever its namespace.
     caches = [{"ipBlock": {"cidr": network}} for network in config.dns_networks]
     dns = {
@@ -288,7 +297,18 @@ def _egress_rules(allowed: bool | tuple[str, ...], config: ClusterConfig) -> lis
     }
     blocks = egress.ip_blocks(allowed, config.cluster_networks)
     addresses = [{"to": [{"ipBlock": block} for block in blocks]}] if blocks else []
-    return [dns, *addresses] if allowed is True else addresses
+    to_filter = [_filter_rule(config)] if has_filter and config.egress_address and rules.has_dns else []
+    return [*([dns] if rules.is_open else []), *addresses, *to_filter]
+
+
+def _filter_rule(config: ClusterConfig) -> Manifest:
+    """Return the rule that opens the egress filter: its pods, or its address if it is outside the cluster."""
+    pods = {
+        "podSelector": {"matchLabels": pod_egress.FILTER_LABELS},
+        "namespaceSelector": _namespace_selector(config.gateway_namespace or config.namespace),
+    }
+    address = {"ipBlock": {"cidr": str(ip_network(config.egress_address))}}
+    return {"to": [pods, address], "ports": list(pod_egress.FILTER_PORTS)}
 
 
 def secrets(spec: PodSpec, config: ClusterConfig, policy_uid: str) -> list[Manifest]:

@@ -7,8 +7,18 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from environments.runtime.egress import Egress
 from environments.runtime.features import ClusterFeatures
-from environments.runtime.kubernetes import containers, events, execs, logs, manifests, own_claims, users
+from environments.runtime.kubernetes import (
+    containers,
+    events,
+    execs,
+    logs,
+    manifests,
+    own_claims,
+    pod_egress,
+    users,
+)
 from environments.runtime.kubernetes.client import KubernetesClient, classify_errors, ignore_status
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.kubernetes.manifests import ClusterConfig
@@ -40,6 +50,7 @@ class KubernetesWorkloads:
         self.services = f"/api/v1/namespaces/{config.namespace}/services"
         self.deployments = f"/apis/apps/v1/namespaces/{config.namespace}/deployments"
         self.policies = f"/apis/networking.k8s.io/v1/namespaces/{config.namespace}/networkpolicies"
+        self._filter_address = pod_egress.FilterAddress(config.egress_address)
         self.builders = self
         if config.build_namespace not in ("", config.namespace):
             gateway = config.gateway_namespace or config.namespace
@@ -52,15 +63,19 @@ class KubernetesWorkloads:
         with classify_errors():
             if removed_id := own_claims.workspace_id(spec.removed_path):
                 self._claims.delete_workspace(removed_id)
-            policy_uid = namespace._apply_policy_and_secrets(spec)
             # A pod that an earlier release started has another name, which would not refuse this one.
             others = namespace._list(namespace.pods, spec.ref.owner.id)["items"]
-            if any(read_ref(item).role == spec.ref.role for item in others):
+            existing = next((item for item in others if read_ref(item).role == spec.ref.role), None)
+            if existing and spec.egress_limit and (in_force := read_pod(existing).egress) is not None:
+                spec = replace(spec, egress=in_force)  # A late call must not undo `set_egress`.
+            policy_uid = namespace._apply_policy_and_secrets(spec)
+            if existing:
                 return
             if size_mib := own_claims.size_of_new_claim(spec):
                 self._claims.create_workspace(spec.store_volume, size_mib)
             with ignore_status(409):
-                self.client.call("POST", namespace.pods, manifests.pod(spec, self.config, policy_uid))
+                manifest = manifests.pod(spec, self._config_for(spec), policy_uid)
+                self.client.call("POST", namespace.pods, manifest)
 
     def ungate(self, pod: Pod) -> None:
         with ignore_status(404, 409, 422):  # The pod is gone, or another has its name.
@@ -68,16 +83,16 @@ class KubernetesWorkloads:
 
     def deploy(self, spec: PodSpec) -> dict[str, int]:
         """Apply a Service, and a Deployment unless one as new exists. Return each public port's node port."""
-        spec = self._adapt(spec)
+        spec, config = self._adapt(spec), self._config_for(spec)
         with classify_errors():
             policy_uid = self._apply_policy_and_secrets(spec)
             service = self._apply_service(spec, policy_uid)
             deployed = self._get(self.deployments, spec.ref.name)
             if deployed is None:
                 # A Deployment is accepted whatever its pods are, and then fails silently to create them.
-                self.client.call("POST", self.pods, manifests.pod(spec, self.config), dryRun="All")
+                self.client.call("POST", self.pods, manifests.pod(spec, config), dryRun="All")
             if deployed is None or read_ref(deployed["spec"]["template"]).generation < spec.ref.generation:
-                self._put(self.deployments, manifests.deployment(spec, self.config, policy_uid), deployed)
+                self._put(self.deployments, manifests.deployment(spec, config, policy_uid), deployed)
             else:
                 events.raise_if_replica_failed(deployed)
         node_ports = {port["port"]: port.get("nodePort") for port in service["spec"].get("ports", [])}
@@ -96,6 +111,17 @@ class KubernetesWorkloads:
         patch = {"metadata": {"uid": pod.uid, "labels": {manifests.PROJECT: project}}}
         with ignore_status(404, 409, 422):  # The pod is gone, or another has its name.
             self.client.merge_patch(f"{self.pods}/{pod.name}", patch)
+
+    def set_egress(self, pod: Pod, allowed: Egress) -> None:
+        """Replace the rules in the pod's NetworkPolicy, and then the annotation that the filter reads."""
+        config = dataclasses.replace(self.config, egress_address=self._filter_address.get())
+        rules = manifests.egress_rules(allowed, config, has_filter=True)
+        annotations = {pod_egress.ANNOTATION: pod_egress.encode(allowed)}
+        with ignore_status(404):
+            self.client.merge_patch(f"{self.policies}/{pod.ref.name}", {"spec": {"egress": rules}})
+        with ignore_status(404, 409, 422):  # The pod is gone, or another has its name.
+            patch = {"metadata": {"uid": pod.uid, "annotations": annotations}}
+            self.client.merge_patch(self._pod_path(pod), patch)
 
     def list(
         self, owner_id: str | None = None, *, ip: str = "", node: str = "", builders: bool = False
@@ -190,6 +216,11 @@ class KubernetesWorkloads:
             spec = users.adapt(spec, self.features())
         return spec if self.config.workspace_claim else own_claims.adapt(spec)
 
+    def _config_for(self, spec: PodSpec) -> ClusterConfig:
+        """Return the config, with the filter's IP address if the pod needs it. Raises NeedsOperator."""
+        address = self._filter_address.get() if pod_egress.uses_filter(spec) else ""
+        return dataclasses.replace(self.config, egress_address=address)
+
     def _label_selector(self, owner_id: str | None = None) -> str:
         selector = f"{manifests.INSTALLATION}={self.config.installation}"
         return selector if owner_id is None else f"{selector},{manifests.OWNER}={owner_id}"
@@ -228,7 +259,8 @@ class KubernetesWorkloads:
 
     def _apply_policy_and_secrets(self, spec: PodSpec) -> str:
         """Apply the pod's NetworkPolicy and Secrets, and return the uid of the policy, which owns them."""
-        uid = self._apply(self.policies, manifests.network_policy(spec, self.config))["metadata"]["uid"]
+        policy = manifests.network_policy(spec, self._config_for(spec))
+        uid = self._apply(self.policies, policy)["metadata"]["uid"]
         for secret in manifests.secrets(spec, self.config, uid):
             self._apply(self.secrets, secret)
         return uid

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from environments.runtime.egress_filter.refusals import RefusalBuffer
 from environments.runtime.local import memory_monitor, protocol
 from environments.runtime.local.disk_monitor import DiskMonitor
 from environments.runtime.local.disks import remove_tree
@@ -51,6 +52,7 @@ class LocalNode:
         self.deployments: dict[str, Deployment] = {}
         self.pod_tasks: set[asyncio.Task[None]] = set()
         self.watchers: set[asyncio.StreamWriter] = set()
+        self.refusals = RefusalBuffer()
         self.ports, self.disk = PortAllocator(ports), disk
         self.disk_monitor = DiskMonitor(self.pods.values(), disk, engine)
         self.usage_sampler = UsageSampler(self.pods.values(), self.disk_monitor)
@@ -110,6 +112,8 @@ class LocalNode:
             match request:
                 case protocol.WatchPods():
                     await self._watch(reader, writer)
+                case protocol.TakeRefusals():
+                    await self._send_refusals(reader, writer)
                 case protocol.PauseServices(uid):
                     await self._pause_services(uid, reader, writer)
                 case protocol.FollowLogs(uid, service, lines, after):
@@ -141,6 +145,11 @@ class LocalNode:
                 pod.gate.set()
             case protocol.SetProject(project=project) if pod:
                 pod.set_project(project)
+            case protocol.SetEgress(egress=allowed) if pod:
+                try:
+                    await pod.set_egress(allowed)
+                except OSError as error:
+                    return str(error) or "its egress filter does not answer"
             case protocol.Delete(force=force) if pod:
                 pod.delete(force=force)
             case protocol.Execute(command=command, line=line) if pod:
@@ -194,7 +203,7 @@ class LocalNode:
 
     def _start(self, spec: PodSpec, ports: dict[str, int]) -> None:
         """Add a pod with these ports of the machine, and run it in a task of its own."""
-        pod = self.pods[spec.ref.name] = LocalPod(spec, ports, self.machine)
+        pod = self.pods[spec.ref.name] = LocalPod(spec, ports, self.machine, self.refusals.add)
         task = asyncio.create_task(self._run_pod(pod))
         self.pod_tasks.add(task)
         task.add_done_callback(self.pod_tasks.discard)
@@ -246,6 +255,13 @@ class LocalNode:
                 _send(writer, PodEvent())
         finally:
             self.watchers.discard(writer)
+
+    async def _send_refusals(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Send the client the new refusals each second, until it disconnects."""
+        while not reader.at_eof() and not writer.is_closing():
+            _send(writer, self.refusals.take())
+            await writer.drain()
+            await asyncio.sleep(1)
 
     async def _pause_services(
         self, uid: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter

@@ -4,7 +4,7 @@ import asyncio
 import socket
 import uuid
 from collections import Counter
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,6 +13,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from environments.runtime import seeds
+from environments.runtime.egress import Egress
+from environments.runtime.egress_filter.refusals import Refusal
 from environments.runtime.local.debugging import DebugContainers
 from environments.runtime.local.disks import make_mount_points, remove_tree
 from environments.runtime.local.engine import Bind, CannotPull, CannotStart
@@ -37,13 +39,20 @@ MEMORY_EVENTS_FILE = "/dev/.memory.events"
 
 
 class LocalPod:
-    def __init__(self, spec: PodSpec, ports: dict[str, int], machine: Machine) -> None:
+    def __init__(
+        self,
+        spec: PodSpec,
+        ports: dict[str, int],
+        machine: Machine,
+        on_refusals: Callable[[list[Refusal]], None] = lambda refusals: None,
+    ) -> None:
         """`ports` are the numbers that the pod has been given from KIMO_LOCAL_PORTS."""
         self.spec, self.ports, self.machine = spec, ports, machine
         self.gate, self._deleted, self._stopping = asyncio.Event(), asyncio.Event(), asyncio.Event()
         uid = str(uuid.uuid4())
         self.folder = machine.scratch / uid
         self._sandbox = sandbox = machine.engine.sandbox(spec, self.folder, machine.store)
+        sandbox.on_refusals = on_refusals
         self.supervisors = [
             ContainerSupervisor(spec, program, sandbox, self._stopping, self._report)
             for program in (spec.main, *spec.services)
@@ -66,6 +75,7 @@ class LocalPod:
             shares_pids=sandbox.shares_pids,
             loses_workspace=spec.scratch is not None and not spec.store_path,
             allows_debugging=spec.allows_debugging,
+            egress=spec.egress,
             grace_s=spec.grace_s,
             services=tuple(service.name for service in spec.services),
         )
@@ -121,6 +131,11 @@ class LocalPod:
 
     def set_project(self, project: str) -> None:
         self._update(ref=replace(self.spec.ref, owner=replace(self.spec.ref.owner, project=project)))
+
+    async def set_egress(self, allowed: Egress) -> None:
+        """Replace what the pod may reach, and show that in its status. Raises OSError."""
+        await self._sandbox.set_egress(allowed)
+        self._update(egress=allowed)
 
     def _stop(self, *, force: bool) -> None:
         """Tell the containers to stop within the grace period, or with `force`, kill them."""

@@ -5,6 +5,7 @@ Tags and serialized field names must stay, since the node may be of the previous
 
 from msgspec import Struct, field
 
+from environments.runtime.egress import Egress
 from environments.runtime.spec import DebugContainer, PodRef, PodSpec
 from environments.runtime.workloads import Isolation
 
@@ -53,6 +54,16 @@ class Ungate(PodRequest, tag="LetThrough"):
 
 class SetProject(PodRequest, tag="Assign"):
     project: str
+
+
+class SetEgress(PodRequest):
+    """The response is why the pod's egress is unchanged, or null."""
+
+    egress: Egress
+
+
+class TakeRefusals(Struct, tag=True):
+    """Asks for a stream of lists of what pods were refused. Each goes to one client, and may be empty."""
 
 
 class Delete(PodRequest):
@@ -135,7 +146,7 @@ class MeasureFolders(Struct, tag=True):
 
 
 _ForProcesses = Execute | AddDebugContainer | Freeze | CpuSeconds | PauseServices
-_ForOnePod = Ungate | SetProject | Delete | Logs | FollowLogs | _ForProcesses
+_ForOnePod = Ungate | SetProject | SetEgress | Delete | Logs | FollowLogs | _ForProcesses
 _ForDisks = CreateVolume | DeleteVolume | ListVolumes | MeasureFolders
-_ForMachine = Describe | Diagnose | DescribeIsolation | Cordon | _ForDisks
+_ForMachine = Describe | Diagnose | DescribeIsolation | Cordon | TakeRefusals | _ForDisks
 NodeRequest = Create | Deploy | Undeploy | ListDeployments | ListPods | WatchPods | _ForOnePod | _ForMachine

@@ -3,6 +3,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Collection, Generator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from environments.runtime.egress import Egress
+from environments.runtime.egress_filter.refusals import Refusal
 from environments.runtime.local import protocol
 from environments.runtime.local.client import NodeClient
 from environments.runtime.log_lines import LogLines, split_lines
@@ -21,6 +23,7 @@ from environments.runtime.workloads import (
 )
 
 MEASURE_TIMEOUT_S = 600
+SET_EGRESS_TIMEOUT_S = 20
 
 
 class LocalWorkloads:
@@ -50,6 +53,14 @@ class LocalWorkloads:
 
     def set_project(self, pod: Pod, project: str) -> None:
         self.node.call(protocol.SetProject(pod.uid, project), None)
+
+    def set_egress(self, pod: Pod, allowed: Egress) -> None:
+        if problem := self.node.call(protocol.SetEgress(pod.uid, allowed), str | None, SET_EGRESS_TIMEOUT_S):
+            raise RuntimeUnavailable(f"The pod's egress cannot be changed: {problem}")
+
+    def take_refusals(self) -> Generator[Sequence[Refusal], None, None]:
+        """Yield each second what the pods' egress filters have refused, and no other caller has been told."""
+        return self.node.iter_responses(protocol.TakeRefusals(), Sequence[Refusal])
 
     def list(
         self, owner_id: str | None = None, *, ip: str = "", node: str = "", builders: bool = False

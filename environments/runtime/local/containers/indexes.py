@@ -27,6 +27,8 @@ class PackageIndexes(NamedTuple):
     """The host and the port of each index."""
     certificates: str = ""
     """The CA certificates that the host, its pip and its npm trust, as PEM."""
+    mirrors: frozenset[tuple[str, int, str]] = frozenset()
+    """The host and the port of each of pip's and npm's indexes, and the public index that it stands for."""
 
 
 def discover() -> PackageIndexes:
@@ -46,11 +48,17 @@ def discover() -> PackageIndexes:
         "NPM_CONFIG_REGISTRY": " ".join(_url_for_pod(url) for url in registry if url.geturl() != PUBLIC_NPM),
     }
     used = [*(index or _urls_in(PUBLIC_PIP)), *extra, *(registry or _urls_in(PUBLIC_NPM)), *scoped, *apt]
+    mirrors = {"pypi.org": [*index, *extra], "registry.npmjs.org": [*registry, *scoped]}
     return PackageIndexes(
         {name: value for name, value in variables.items() if value},
-        frozenset((url.hostname or "", url.port or (443 if url.scheme == "https" else 80)) for url in used),
+        frozenset(map(_host_and_port, used)),
         _read_certificates(pip.get("cert"), npm.get("cafile")),
+        frozenset((*_host_and_port(url), name) for name, urls in mirrors.items() for url in urls),
     )
+
+
+def _host_and_port(url: SplitResult) -> tuple[str, int]:
+    return url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
 
 
 def _pip_settings() -> dict[str, str]:

@@ -9,6 +9,7 @@ from asyncio.subprocess import PIPE
 from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import environments
 from environments.runtime.local.containers import routing
@@ -60,14 +61,27 @@ class PodNetwork(AsyncExitStack):
             numbers.append(number)
         return numbers
 
-    async def start(self, hostname: str, ids: IdMap, account: Account, rules: list[RoutingRule]) -> None:
-        """Create the pod's user, network, IPC and UTS namespaces. With no `rules` it gets no router."""
+    async def start(
+        self,
+        hostname: str,
+        ids: IdMap,
+        account: Account,
+        rules: list[RoutingRule],
+        egress_filter: tuple[str, int] | None = None,
+    ) -> None:
+        """Create the pod's user, network, IPC and UTS namespaces. With no `rules` it gets no router.
+
+        `egress_filter` has the path of the filter's listener, and a descriptor for its datagrams.
+        """
         probes = self.enter_context(socket.socket(socket.AF_UNIX))
         probes.bind(str(self._probe_socket))
         probes.listen()
         self._listeners.append((probes, 0))
         listeners = [(listener.fileno(), port) for listener, port in self._listeners]
-        self.helper = await self._spawn(*HELPER_COMMAND, pass_fds=[descriptor for descriptor, _ in listeners])
+        descriptors = [descriptor for descriptor, _ in listeners] + (
+            [egress_filter[1]] if egress_filter else []
+        )
+        self.helper = await self._spawn(*HELPER_COMMAND, pass_fds=descriptors)
         for listener, _ in self._listeners:
             listener.close()
         await _read_line(self.helper, "The network helper")
@@ -75,10 +89,19 @@ class PodNetwork(AsyncExitStack):
         Path(f"/proc/{self.helper.pid}/gid_map").write_text(ids.format_map(account.gid))
         self._has_ipv6 = bool(rules) and _has_ipv6_route()
         addresses = list(routing.POD_ADDRESSES[: 1 + self._has_ipv6])
-        usable = [tuple(rule) for rule in rules if self._has_ipv6 or ":" not in rule.network]
-        assert self.helper.stdin
-        self.helper.stdin.write(marshal.dumps((hostname, addresses, usable, listeners)))
-        self._router = await _read_line(self.helper, "The network helper")
+        to_filter = egress_filter and (routing.NAME_SERVER, *egress_filter)
+        self._router = await self._ask_helper(
+            (hostname, addresses, self._usable(rules), listeners, to_filter)
+        )
+
+    @property
+    def router_problem(self) -> str:
+        """Why the pod has no router although it was given rules, or ""."""
+        return "" if self._router.isdigit() else self._router
+
+    async def replace_rules(self, rules: list[RoutingRule]) -> None:
+        """Put these rules in force in the pod's router, also for open connections. Raises OSError."""
+        await self._ask_helper(self._usable(rules))
 
     async def start_egress(self) -> str:
         """Connect the pod's router, if any, to the host's network with pasta. Returns an error or ""."""
@@ -111,6 +134,15 @@ class PodNetwork(AsyncExitStack):
             writer.close()
             raise
         return reader, writer
+
+    def _usable(self, rules: list[RoutingRule]) -> list[tuple[object, ...]]:
+        return [tuple(rule) for rule in rules if self._has_ipv6 or ":" not in rule.network]
+
+    async def _ask_helper(self, message: Any) -> str:
+        """Send the helper a message, and return its reply. Raises OSError."""
+        assert self.helper.stdin
+        self.helper.stdin.write(marshal.dumps(message))
+        return await _read_line(self.helper, "The network helper")
 
     async def _spawn(self, *command: str, pass_fds: Sequence[int] = ()) -> asyncio.subprocess.Process:
         """Start a process with pipes and an empty environment. It is killed when the network is closed."""

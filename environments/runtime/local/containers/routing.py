@@ -6,10 +6,11 @@ from contextlib import suppress
 from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 
-import psutil
-
 from environments.runtime import egress
-from environments.runtime.spec import MACHINE_HOST, PodSpec
+from environments.runtime.egress import DNS_PORT, HTTP_PORT, TLS_PORT, Egress
+from environments.runtime.egress_filter.upstream import own_addresses
+from environments.runtime.local.containers.helper.netlink import ALLOW, DENY, FILTER
+from environments.runtime.spec import MACHINE_HOST
 from kimo.core.networks import METADATA
 
 # Every pod has the same addresses, since no two share a network. The IPv4 range is reserved and not routed.
@@ -26,7 +27,8 @@ class RoutingRule(NamedTuple):
     network: str
     port: int
     """0 means every port and protocol."""
-    allow: bool
+    action: str
+    """ALLOW, DENY, or FILTER for what goes to the egress filter."""
 
 
 class Endpoint(NamedTuple):
@@ -36,6 +38,18 @@ class Endpoint(NamedTuple):
     address: str
     """The address at which a pod reaches the server."""
     port: int
+
+    @property
+    def can_be_filtered(self) -> bool:
+        """Whether the egress filter can tell its connections from those for other sites at its address."""
+        is_named = egress.is_host_name(self.host) and self.address != HOST_LOOPBACK
+        return is_named and self.port in (HTTP_PORT, TLS_PORT)
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether a pod's /etc/hosts has it, so that the pod uses the address that its rules name."""
+        is_ordinary = ip_address(self.address).is_global and self.port in (HTTP_PORT, TLS_PORT)
+        return self.host != "localhost" and (self.address == HOST_LOOPBACK or not is_ordinary)
 
 
 def resolve(hosts_and_ports: Iterable[tuple[str, int]]) -> list[Endpoint]:
@@ -52,34 +66,31 @@ def resolve(hosts_and_ports: Iterable[tuple[str, int]]) -> list[Endpoint]:
     return list(dict.fromkeys(endpoints))
 
 
-def build_rules(spec: PodSpec, endpoints: Iterable[Endpoint]) -> list[RoutingRule]:
-    """Return the pod's routing rules in order. The first that matches a packet's destination decides."""
-    rules = [RoutingRule(each.address, each.port, True) for each in endpoints]
-    rules += [RoutingRule(NAME_SERVER, 0, True)] if spec.egress is True else []
-    rules += [RoutingRule(network, 0, False) for network in (*ALWAYS_BLOCKED, *_host_addresses())]
-    # A list has fewer exceptions than `true`, so it must come first.
-    for allowed in (spec.extra_egress, spec.egress):
-        for block in egress.ip_blocks(allowed, ()):
-            rules += [RoutingRule(network, 0, False) for network in block.get("except", ())]
-            rules.append(RoutingRule(block["cidr"], 0, True))
-    return [*dict.fromkeys(rules), RoutingRule("0.0.0.0/0", 0, False), RoutingRule("::/0", 0, False)]
+def build_rules(
+    allowed: Egress, extra: tuple[str, ...], opened: Iterable[Endpoint], filtered: Iterable[Endpoint]
+) -> list[RoutingRule]:
+    """Return a pod's routing rules in order. The first that matches a packet's destination decides.
+
+    The pod reaches the `opened` endpoints directly, and the `filtered` ones through the egress filter.
+    """
+    own = egress.parse(allowed)
+    rules = [RoutingRule(each.address, each.port, ALLOW) for each in opened]
+    rules += [RoutingRule(each.address, each.port, FILTER) for each in filtered if ":" not in each.address]
+    if own.names:
+        rules += [RoutingRule(NAME_SERVER, port, FILTER) for port in (DNS_PORT, HTTP_PORT, TLS_PORT)]
+    elif own.is_open:
+        rules.append(RoutingRule(NAME_SERVER, 0, ALLOW))
+    rules += [RoutingRule(network, 0, DENY) for network in (*ALWAYS_BLOCKED, *own_addresses())]
+    # A listed CIDR has fewer exceptions than `true`, so it must come first.
+    for block in (*egress.ip_blocks(extra, ()), *egress.ip_blocks(allowed, ())):
+        rules += [RoutingRule(network, 0, DENY) for network in block.get("except", ())]
+        rules.append(RoutingRule(block["cidr"], 0, ALLOW))
+    return [*dict.fromkeys(rules), RoutingRule("0.0.0.0/0", 0, DENY), RoutingRule("::/0", 0, DENY)]
 
 
 def hosts_file(hostname: str, endpoints: Iterable[Endpoint]) -> str:
     """Return a pod's /etc/hosts. It pins private endpoints to the addresses that its rules allow."""
     lines = ["127.0.0.1 localhost", "::1 localhost ip6-localhost", f"{POD_ADDRESSES[0]} {hostname}"]
     lines += [f"{HOST_LOOPBACK} {MACHINE_HOST}"]
-    lines += [
-        f"{address} {host}"
-        for host, address, _ in endpoints
-        if (address == HOST_LOOPBACK or not ip_address(address).is_global) and host != "localhost"
-    ]
+    lines += [f"{each.address} {each.host}" for each in endpoints if each.is_pinned]
     return "".join(f"{line}\n" for line in dict.fromkeys(lines))
-
-
-def _host_addresses() -> list[str]:
-    """Return the host's own addresses. For IPv6 that is each whole /64, since the host adds new ones."""
-    addresses = [each for interface in psutil.net_if_addrs().values() for each in interface]
-    ipv4 = [each.address for each in addresses if each.family == socket.AF_INET]
-    ipv6 = [each.address.partition("%")[0] for each in addresses if each.family == socket.AF_INET6]
-    return ipv4 + [str(ip_network(f"{address}/64", strict=False)) for address in ipv6]

@@ -5,18 +5,20 @@ import os
 import secrets
 import shutil
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
+from environments.runtime.egress import Egress
+from environments.runtime.egress_filter.refusals import Refusal
 from environments.runtime.local.containers import accounts, mounts, oci, rootfs, routing, syscalls
 from environments.runtime.local.containers.accounts import Account
 from environments.runtime.local.containers.crun import CrunContainer
 from environments.runtime.local.containers.ids import SUBORDINATE_IDS_HINT
 from environments.runtime.local.containers.images import ProgressCallback, UnpackedImage
-from environments.runtime.local.containers.indexes import PackageIndexes
 from environments.runtime.local.containers.network import PodNetwork
 from environments.runtime.local.containers.resources import SharedResources
+from environments.runtime.local.containers.way_out import WayOut
 from environments.runtime.local.disks import remove_tree
 from environments.runtime.local.engine import Bind, CannotStart, Streams, build_env, home_folder
 from environments.runtime.spec import BUILTIN_IMAGE, DEFAULT_PATH, WORKSPACE_VARIABLE, PodSpec, ProgramSpec
@@ -39,7 +41,8 @@ class ContainerSandbox(AsyncExitStack):
         self._shared, self._spec, self._folder, self._store = shared, spec, folder, store
         self._staging, self._hostname = mounts.STAGING / folder.name, spec.ref.name[:63]
         self._images: dict[str, UnpackedImage] = {}
-        self._indexes, self._endpoints = PackageIndexes(), list[routing.Endpoint]()
+        self._way_out = WayOut(shared, spec)
+        self.on_refusals: Callable[[list[Refusal]], None] = lambda refusals: None
         self.ip, self.ports, self.inner_ports = "", dict[str, int](), spec.port_numbers
         self.warning = self.failure_hint = ""
 
@@ -72,15 +75,15 @@ class ContainerSandbox(AsyncExitStack):
         self.ports = dict(zip(numbers, published, strict=True))
         for name, number in machine_ports.items():
             self._network.publish(numbers[name], public_host, number)
-        if spec.egress is True:
-            self._indexes, self._endpoints = await shared.endpoints_for(spec)
-        rules = routing.build_rules(spec, self._endpoints) if spec.egress else []
-        await self._network.start(self._hostname, shared.ids, self._account, rules)
+        self.push_async_callback(self._way_out.close)
+        await self._way_out.start_network(
+            self._network, self._hostname, self._account, self._staging / "filter", self.on_refusals
+        )
         limit_mib = max([spec.limits.disk_mib, *(mount.size_mib for mount in spec.mounts)])
         self.enter_context(shared.fallocate_limiter.allow_pod(self._network.helper.pid, limit_mib * 2**20))
-        # pasta starts while the first container is being set up.
-        self._egress_task = asyncio.create_task(self._network.start_egress())
-        self.push_async_callback(asyncio.wait, [self._egress_task])
+
+    async def set_egress(self, allowed: Egress) -> None:
+        await self._way_out.change(allowed)
 
     async def wait_for_network_loss(self) -> None:
         """Wait until the pod's network helper exits, which cuts the pod off for good."""
@@ -100,7 +103,7 @@ class ContainerSandbox(AsyncExitStack):
             stop_signal = _signal_number(None if program.command else image.config.stop_signal)
             container = CrunContainer(shared.programs.crun, bundle, shared.crun_state, stop_signal)
             cleanup.push_async_callback(container.close)
-            if problem := await asyncio.shield(self._egress_task):
+            if problem := await self._way_out.find_problem():
                 self.warning = f"It has no way out to the network, because {problem}"
             await container.start(container_spec, output)
             yield container
@@ -196,8 +199,9 @@ class ContainerSandbox(AsyncExitStack):
     def _build_env(self, program: ProgramSpec, image: UnpackedImage, binds: list[Bind]) -> dict[str, str]:
         """Return a program's environment: Kimo's defaults, then the image's variables, then the spec's."""
         defaults = {"HOSTNAME": self._hostname, "PATH": DEFAULT_PATH}
-        defaults |= dict.fromkeys(CERTIFICATE_VARIABLES if self._indexes.certificates else (), CERTIFICATES)
-        defaults |= self._indexes.variables | image.env
+        indexes = self._way_out.indexes
+        defaults |= dict.fromkeys(CERTIFICATE_VARIABLES if indexes.certificates else (), CERTIFICATES)
+        defaults |= indexes.variables | image.env
         if binds and "NVM_DIR" not in defaults:  # nvm fails if npm's prefix is set.
             installed = f"{home_folder(binds)}/.local"
             defaults.setdefault("NPM_CONFIG_PREFIX", installed)
@@ -208,10 +212,10 @@ class ContainerSandbox(AsyncExitStack):
 
     def _write_network_files(self, root: rootfs.RootFilesystem) -> None:
         root.write("/etc/hostname", f"{self._hostname}\n")
-        root.write("/etc/hosts", routing.hosts_file(self._hostname, self._endpoints))
+        root.write("/etc/hosts", routing.hosts_file(self._hostname, self._way_out.endpoints))
         root.write("/etc/resolv.conf", f"nameserver {routing.NAME_SERVER}\n")
-        if self._indexes.certificates:
-            root.write(CERTIFICATES, self._indexes.certificates)
+        if certificates := self._way_out.indexes.certificates:
+            root.write(CERTIFICATES, certificates)
             root.write("/etc/apt/apt.conf.d/99kimo", f'Acquire::https::CaInfo "{CERTIFICATES}";\n')
 
 

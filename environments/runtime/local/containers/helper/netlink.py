@@ -4,11 +4,12 @@ import os
 import socket
 import struct
 
-NEW_LINK, NEW_ADDRESS, NEW_ROUTE, NEW_RULE = 16, 20, 24, 32
+NEW_LINK, NEW_ADDRESS, NEW_ROUTE, NEW_RULE, DELETE_RULE = 16, 20, 24, 32, 33
 REQUEST_WITH_ACK, CREATE = 0x5, 0x400
 LINK_ADDRESS, LINK_NAME, LINK_MTU, LINK_INFO, LINK_NAMESPACE = 1, 3, 4, 18, 28
 LINK_UP, LINK_NO_ARP = 0x1, 0x80
-MAIN_TABLE, LOOK_UP, PROHIBIT = 254, 1, 8
+MAIN_TABLE, FILTER_TABLE, LOOK_UP, PROHIBIT = 254, 100, 1, 8
+ALLOW, DENY, FILTER = "allow", "deny", "filter"
 # Both ends of a veth have this address, so that neither needs ARP or neighbour discovery.
 HARDWARE_ADDRESS = bytes.fromhex("026b696d6f00")
 MTU = 65520
@@ -43,17 +44,27 @@ def add_route(name: str, network: str) -> None:
     _send_request(NEW_ROUTE, header + _pack_attr(destination, packed) + through)
 
 
-def add_rule(order: int, name: str, network: str, port: int, allow: bool) -> None:
-    """Add a routing rule that allows or prohibits traffic from an interface to a network. Port 0 is any."""
+def add_filter_route() -> None:
+    """Make every IPv4 address a local one, for the packets that a rule sends to FILTER_TABLE."""
+    interface, static, host_scope, local = 4, 4, 254, 2
+    header = struct.pack("8BI", socket.AF_INET, 0, 0, 0, FILTER_TABLE, static, host_scope, local, 0)
+    _send_request(NEW_ROUTE, header + _pack_int(interface, socket.if_nametoindex("lo")))
+
+
+def change_rule(change: int, order: int, name: str, network: str, port: int, action: str) -> None:
+    """Add or delete a routing rule for traffic from an interface to a network. Port 0 is any.
+
+    `change` is NEW_RULE or DELETE_RULE. A port is TCP's, and with the action FILTER also UDP's.
+    """
     family, packed, bits = _parse_network(network)
     destination, arrives_on, priority, protocol, port_range = 1, 3, 6, 22, 24
-    table, action = (MAIN_TABLE, LOOK_UP) if allow else (0, PROHIBIT)
-    body = struct.pack("8BI", family, bits, 0, 0, table, 0, 0, action, 0) + _pack_int(priority, order)
+    table, kind = {ALLOW: (MAIN_TABLE, LOOK_UP), FILTER: (FILTER_TABLE, LOOK_UP), DENY: (0, PROHIBIT)}[action]
+    body = struct.pack("8BI", family, bits, 0, 0, table, 0, 0, kind, 0) + _pack_int(priority, order)
     body += _pack_attr(arrives_on, name.encode() + b"\0") + _pack_attr(destination, packed)
     if port:
-        body += _pack_attr(protocol, bytes([socket.IPPROTO_TCP]))
+        body += b"" if action == FILTER else _pack_attr(protocol, bytes([socket.IPPROTO_TCP]))
         body += _pack_attr(port_range, struct.pack("HH", port, port))
-    _send_request(NEW_RULE, body)
+    _send_request(change, body)
 
 
 def _pack_link(name: str) -> bytes:
@@ -82,7 +93,8 @@ def _pack_int(kind: int, value: int) -> bytes:
 
 def _send_request(kind: int, body: bytes) -> None:
     """Send an rtnetlink request and wait for the reply. Raises OSError if the kernel rejects it."""
+    flags = REQUEST_WITH_ACK | (0 if kind == DELETE_RULE else CREATE)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
-        kernel.send(struct.pack("IHHII", 16 + len(body), kind, REQUEST_WITH_ACK | CREATE, 0, 0) + body)
+        kernel.send(struct.pack("IHHII", 16 + len(body), kind, flags, 0, 0) + body)
         if error := -struct.unpack_from("i", kernel.recv(4096), 16)[0]:
             raise OSError(error, os.strerror(error))

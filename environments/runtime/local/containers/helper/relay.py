@@ -1,4 +1,4 @@
-"""Copies bytes between connections that arrive from the host and ports inside the pod."""
+"""Copies bytes between the host and ports inside the pod, and between the pod and its egress filter."""
 
 import select
 import socket
@@ -43,39 +43,51 @@ class Relay:
 
         With port 0 the client first sends a port's number, and is sent CONNECTED if that port accepts.
         """
-        listener.setblocking(False)
-        self._handlers[listener.fileno()] = lambda _: self._accept(listener, port)
-        self._epoll.register(listener, select.EPOLLIN)
+        self.on_readable(listener, lambda: self._accept(listener, partial(self._open_inward, port)))
 
-    def run_until_closed(self, descriptor: int) -> None:
-        """Relay until the other end of that pipe is closed."""
+    def listen_outward(self, listener: socket.socket, path: str) -> None:
+        """Relay the listener's connections to a Unix socket, which is first sent the listener's port."""
+        self.on_readable(listener, lambda: self._accept(listener, partial(_open_outward, path)))
+
+    def on_readable(self, source: socket.socket, handle: Callable[[], None]) -> None:
+        source.setblocking(False)
+        self._handlers[source.fileno()] = lambda _: handle()
+        self._epoll.register(source, select.EPOLLIN)
+
+    def run_until_closed(self, descriptor: int, read_message: Callable[[], bool] = lambda: False) -> None:
+        """Relay until the other end of that pipe is closed. `read_message` returns False at its end."""
         self._epoll.register(descriptor, select.EPOLLIN)
-        while descriptor not in (ready := dict(self._epoll.poll())):
+        while descriptor not in (ready := dict(self._epoll.poll())) or read_message():
             for number, events in ready.items():
                 if handler := self._handlers.get(number):
                     handler(events)
 
-    def _accept(self, listener: socket.socket, port: int) -> None:
-        """Accept a client and pair it with a new connection to the port, or reset it if that fails."""
+    def _accept(self, listener: socket.socket, pair: Callable[[socket.socket], tuple[End, End]]) -> None:
+        """Accept a client and `pair` it with a new connection, or reset it if that fails."""
         try:
             client = listener.accept()[0]
         except OSError:  # Most likely there is no descriptor left, until a connection ends.
             time.sleep(0.01)
             return
         try:
-            client.settimeout(1)
-            inner = self._connect(port or int.from_bytes(client.recv(2)))
-            outer = End(client)
-            outer.unsent = b"" if port else CONNECTED
-            if client.family != socket.AF_UNIX:
-                outer.mask = CookieMask(client.getsockname()[1])
+            caller, callee = pair(client)
         except OSError:
             _reset(client)
             return
-        outer.peer, inner.peer = inner, outer
-        for end in (outer, inner):
+        caller.peer, callee.peer = callee, caller
+        for end in (caller, callee):
             self._handlers[end.connection.fileno()] = partial(self._transfer, end)
             self._update_events(end)
+
+    def _open_inward(self, port: int, client: socket.socket) -> tuple[End, End]:
+        """Connect to the port inside the pod, and return the client's end and that one. Raises OSError."""
+        client.settimeout(1)
+        inner = self._connect(port or int.from_bytes(client.recv(2)))
+        outer = End(client)
+        outer.unsent = b"" if port else CONNECTED
+        if client.family != socket.AF_UNIX:
+            outer.mask = CookieMask(client.getsockname()[1])
+        return outer, inner
 
     def _connect(self, port: int) -> End:
         """Connect to the port at the first address that does not refuse. Raises ConnectionRefusedError."""
@@ -140,6 +152,16 @@ class Relay:
         for each in (end, end.peer):
             del self._handlers[each.connection.fileno()]
             close(each.connection)
+
+
+def _open_outward(path: str, client: socket.socket) -> tuple[End, End]:
+    """Connect to the Unix socket, and return the client's end and that one. Raises OSError."""
+    inner, outer = End(client), End(socket.socket(socket.AF_UNIX))
+    if outer.connection.connect_ex(path):
+        outer.connection.close()
+        raise ConnectionRefusedError
+    outer.unsent = client.getsockname()[1].to_bytes(2)
+    return inner, outer
 
 
 def _reset(connection: socket.socket) -> None:
