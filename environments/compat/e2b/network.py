@@ -39,6 +39,12 @@ class DestinationsField(serializers.ListField):
         return entries
 
 
+def to_columns(template: Template, network: dict[str, Any], has_internet: bool | None) -> dict[str, Any]:
+    """Return a new session's columns for these options. Without internet or `allowOut`, it is offline."""
+    allowed = to_egress(template, network, has_internet)
+    return {"offline": True} if has_internet is False and allowed is False else {"egress": allowed}
+
+
 def to_egress(template: Template, network: dict[str, Any], has_internet: bool | None) -> policy.StoredEgress:
     """Return the egress that opens `allowOut`, and all else of the template's but `denyOut`.
 

@@ -1,7 +1,8 @@
 """Connections from one pod to another, as NetworkPolicies allow them.
 
 A pod's network namespace has only a loopback. For each `address:port` of another pod that its commands name,
-its first process listens there, and relays the bytes to this node. No other address can be reached.
+its first process listens there, and relays the bytes to this node. A pod's first name server, if it is on
+this machine's loopback, is reached in the same way, for DNS, HTTP and TLS. No other address can be reached.
 """
 
 import asyncio
@@ -9,29 +10,86 @@ import ipaddress
 import json
 import os
 import re
-from contextlib import closing, suppress
+import socket
+import sys
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
 
 from tests.cluster.node.relay import copy
 
 POD_ADDRESS = re.compile(r"\b(127\.1\.\d+\.\d+):(\d+)\b")
-WAY_OUT = "out"
+WAY_OUT, TO_NAME_SERVER = "out", "dns"
 
 
 async def open_way_out(pod):
-    """Let the pod connect to the addresses that it names. Returns the server to close, or None."""
+    """Let the pod connect to the addresses that it names, and to its name server. Returns what to close."""
     words = (word for container in pod.spec["containers"] for word in container.get("command", []))
-    if not (addresses := set(POD_ADDRESS.findall(" ".join(words)))):
-        return None
-    folder = os.open(pod.folder, os.O_RDONLY)  # The folder's real path is too long for a socket address.
-    try:
-        path = f"/proc/self/fd/{folder}/{WAY_OUT}"
-        server = await asyncio.start_unix_server(lambda *streams: _forward(pod, *streams), path)
-    finally:
-        os.close(folder)
+    opened = ExitStack()
+    if addresses := set(POD_ADDRESS.findall(" ".join(words))):
+        opened.callback((await _serve(pod, WAY_OUT, _forward)).close)
     for ip, port in addresses:
         request = {"listen": [ip, int(port)], "folder": str(pod.folder), "socket": WAY_OUT}
         (await _ask(pod.folder, request))[1].close()
-    return server
+    if servers := pod.spec.get("dnsConfig", {}).get("nameservers"):
+        (pod.folder / "resolv.conf").write_text("".join(f"nameserver {each}\n" for each in servers))
+        if ipaddress.ip_address(servers[0]).is_loopback:
+            opened.callback((await _serve(pod, TO_NAME_SERVER, _forward_to_name_server)).close)
+            opened.callback((await _listen_for_name_server(pod, servers[0])).stdin.close)
+    return opened
+
+
+def dns_options(pod):
+    """Return bwrap's options that give a container its pod's own name servers, if that has any."""
+    path = pod.folder / "resolv.conf"
+    return ["--ro-bind", str(path), "/etc/resolv.conf"] if "dnsConfig" in pod.spec else []
+
+
+async def _serve(pod, name, handle):
+    """Return a server on the Unix socket of that name in the pod's folder."""
+    folder = os.open(pod.folder, os.O_RDONLY)  # The folder's real path is too long for a socket address.
+    try:
+        return await asyncio.start_unix_server(partial(handle, pod), f"/proc/self/fd/{folder}/{name}")
+    finally:
+        os.close(folder)
+
+
+async def _listen_for_name_server(pod, ip):
+    """Start and return the process that listens at the name server's address in the pod's network."""
+    with suppress(OSError):  # Its refusal shows that the pod's first process runs.
+        await pod.sandbox.connect(0)
+    inside = pod.sandbox.root.children()[0].pid
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-IS", Path(__file__).with_name("name_server_relay.py"), str(inside), ip),
+        TO_NAME_SERVER,
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        cwd=pod.folder,
+    )
+    assert await process.stdout.readline()
+    return process
+
+
+async def _forward_to_name_server(pod, reader, writer):
+    """Pass a connection or a datagram on from the pod's own address, if the pod's policies allow it."""
+    with closing(writer), suppress(OSError, EOFError):
+        ip, port, protocol = json.loads(await reader.readline())
+        server = {"metadata": {"namespace": "default"}, "status": {"podIP": ip}}  # It is no pod.
+        is_enforced = pod.node.policies != "ignore"
+        if is_enforced and not await _allows(pod.node.api, pod.manifest, "Egress", server, port, protocol):
+            return
+        if protocol == "UDP":
+            with socket.socket(type=socket.SOCK_DGRAM) as client:
+                client.setblocking(False)
+                client.bind((pod.ip, 0))
+                client.sendto(await reader.read(), (ip, port))
+                writer.write(await asyncio.wait_for(asyncio.get_running_loop().sock_recv(client, 2**16), 10))
+            return
+        outer_reader, outer_writer = await asyncio.open_connection(ip, port, local_addr=(pod.ip, 0))
+        with closing(outer_writer):
+            outward = asyncio.create_task(copy(reader, outer_writer))
+            await copy(outer_reader, writer)
+            outward.cancel()
 
 
 async def _forward(pod, reader, writer):
@@ -72,7 +130,7 @@ async def is_allowed(api, source, target, port):
     )
 
 
-async def _allows(api, pod, direction, peer, port):
+async def _allows(api, pod, direction, peer, port, protocol="TCP"):
     """Return whether no policy isolates the pod in that direction, or one allows the peer and the port."""
     namespace = pod["metadata"]["namespace"]
     listing = await api.call("GET", f"/apis/networking.k8s.io/v1/namespaces/{namespace}/networkpolicies")
@@ -85,7 +143,7 @@ async def _allows(api, pod, direction, peer, port):
 
     def matches(rule):
         ports, peers = rule.get("ports"), rule.get("to" if direction == "Egress" else "from")
-        has_port = not ports or any(_covers(each, port) for each in ports)
+        has_port = not ports or any(_covers(each, port, protocol) for each in ports)
         return has_port and (
             not peers or any(_names(each, peer, peer_namespace, namespace) for each in peers)
         )
@@ -93,9 +151,9 @@ async def _allows(api, pod, direction, peer, port):
     return not policies or any(matches(rule) for each in policies for rule in each.get(direction.lower(), []))
 
 
-def _covers(entry, port):
+def _covers(entry, port, protocol):
     first = entry.get("port", port)
-    return entry["protocol"] == "TCP" and first <= port <= entry.get("endPort", first)
+    return entry["protocol"] == protocol and first <= port <= entry.get("endPort", first)
 
 
 def _names(entry, peer, peer_namespace, namespace):

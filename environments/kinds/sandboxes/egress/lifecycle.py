@@ -8,7 +8,7 @@ from environments.kinds.sandboxes.models import STARTING_STATES, Session, sessio
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN
-from kimo.core.errors import InvalidTransition, NotReady
+from kimo.core.errors import Invalid, InvalidTransition, NotReady
 from kimo.core.scheduling.deadlines import due_soon
 
 
@@ -25,6 +25,8 @@ def set_egress(session: Session, *, actor: str, egress: policy.StoredEgress) -> 
             raise NotReady(f"This session is {session.state}. Change its egress once it runs.")
         if not session.started:
             raise InvalidTransition(f"This session is {session.state} ({session.reason}).")
+        if session.offline and egress is not False:
+            raise Invalid.field("egress", "It was created offline, with no network, and stays so.")
         policy.check_within_limit(session, egress)
         policy.check_enforceable(Session(template=session.template, offline=session.offline, egress=egress))
         return session.update_if_current(egress=egress, due_at=due_soon())

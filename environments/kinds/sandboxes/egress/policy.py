@@ -21,6 +21,10 @@ def in_force(session: Session) -> Egress:
     return limit if session.egress is None else egress.intersect(_from_stored(session.egress), limit)
 
 
+def differs_from_template(session: Session) -> bool:
+    return in_force(session) != allowed_egress(session.template)
+
+
 def needs_closed_network(session: Session) -> bool:
     """Return whether the session has itself asked to be kept from some of the network."""
     return session.offline or session.egress not in (None, True)
