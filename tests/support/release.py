@@ -44,6 +44,7 @@ class Release(Fleet):
             "trustedProxies": ["127.0.0.1/32"],
             "settings": SETTINGS,
             "stop": {"delay": 3},
+            "processes": {"egress": {"replicas": 0}},  # It would take this machine's ports 53, 80 and 443.
             "nodeSelector": NO_NODE,
             "meter": {"nodeSelector": NO_NODE},
             "builds": {"enabled": True},

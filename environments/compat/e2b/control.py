@@ -23,7 +23,6 @@ WAIT_TIMEOUT_S = 50
 # What to do in place of each unsupported feature, by the feature's segment in E2B's paths.
 ALTERNATIVES = {
     "logs": "Its log is at /api/v1/sessions/{id}/logs.",
-    "network": "A template's `egress` says what its sandboxes can reach.",
     "secrets": "Pass them as `envs`, which are stored encrypted.",
 }
 E2B_KEY_PREFIX = "e2b_"

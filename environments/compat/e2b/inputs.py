@@ -11,8 +11,8 @@ from rest_framework import serializers
 from environments.catalog.fields import VariablesField
 from environments.catalog.lifecycle import BASE
 from environments.catalog.models import Template
-from environments.compat.e2b.control import ALTERNATIVES
 from environments.compat.e2b.errors import Unsupported
+from environments.compat.e2b.network import UNSUPPORTED_NETWORK_OPTIONS, DestinationsField
 from environments.compat.e2b.volumes import mounts_field
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S, MAX_PAUSE
 from environments.kinds.sandboxes.pauses.policy import OnTimeout
@@ -25,8 +25,7 @@ DEFAULT_TIMEOUT_S = 300
 MAX_FORKS = 20
 # For each unsupported option, by its name on the wire: what the SDK calls it, and what to do instead.
 UNSUPPORTED_OPTIONS = {
-    "allowOut": ("`allow_out`", ALTERNATIVES["network"]),
-    "denyOut": ("`deny_out`", ALTERNATIVES["network"]),
+    **UNSUPPORTED_NETWORK_OPTIONS,
 }
 
 
@@ -60,7 +59,16 @@ class EnvsField(VariablesField):
     reserved = re.compile(r"WORKSPACE(_ALIAS)?|VOLUME")
 
 
-class NetworkInput(SdkInput):
+class NetworkRulesInput(SdkInput):
+    allowOut = DestinationsField(has_names=True)
+    denyOut = DestinationsField(has_names=False)
+
+
+class NetworkUpdateInput(NetworkRulesInput):
+    allow_internet_access = serializers.BooleanField(default=None, allow_null=True)
+
+
+class NetworkInput(NetworkRulesInput):
     allowPublicTraffic = serializers.BooleanField(default=True)
     exposeLocalhostPorts = serializers.BooleanField(default=True)
 
@@ -186,10 +194,8 @@ class SandboxSnapshotQuery(PageQuery):
 
 
 def check_fits_template(template: Template, body: dict[str, Any]) -> None:
-    """Raise Invalid if a new sandbox asks for egress that the template lacks, or sets a reserved variable."""
+    """Raise Invalid if a new sandbox sets a variable that its template reserves."""
     definition = template.definition
-    if body["allow_internet_access"] and not definition.egress:
-        raise Invalid.field("allow_internet_access", f"The template {template} has no `egress`.")
     reserved_name = next(filter(VariablesField.reserved.fullmatch, body["envVars"]), None)
     if reserved_name and (definition.ports or definition.services):
         raise Invalid.field(

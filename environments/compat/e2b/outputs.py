@@ -9,6 +9,7 @@ from typing import Any
 from django.utils import timezone
 
 from billing.tiers import Tier, get_tier
+from environments.compat.e2b.network import dump_network
 from environments.compat.e2b.volumes import dump_mounts
 from environments.kinds.sandboxes.models import Session
 from environments.kinds.sandboxes.pauses.policy import OnTimeout
@@ -54,6 +55,7 @@ def dump_sandbox(session: Session, sandbox_id: str = "") -> dict[str, Any]:
     pause = {"pauseMode": "full" if session.accepts_runs else "filesystem"} if is_paused else {}
     return dump_identity(session, sandbox_id or session.route_id) | {
         **pause,
+        **dump_network(session),
         "state": "paused" if is_paused else "running",
         "startedAt": session.started_at or session.created_at,
         "endAt": session.expires_at or timezone.now() + timedelta(seconds=session.max_lifetime_s),

@@ -11,13 +11,14 @@ from django.utils import timezone
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.compat.e2b import inputs, metrics, snapshots, volumes
+from environments.compat.e2b import inputs, metrics, network, snapshots, volumes
 from environments.compat.e2b.control import ControlViewSet
 from environments.compat.e2b.errors import Unsupported
 from environments.compat.e2b.outputs import dump_access, dump_identity, dump_sandbox
 from environments.compat.e2b.templates import names
 from environments.kinds.sandboxes import deadlines, lifecycle
 from environments.kinds.sandboxes.copies import lifecycle as copies
+from environments.kinds.sandboxes.egress import lifecycle as egress_lifecycle
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S, STARTED, Session, sessions
 from environments.kinds.sandboxes.pauses import lifecycle as pauses
 from environments.snapshots.models import Snapshot
@@ -30,7 +31,7 @@ State = Session.State
 class SandboxViewSet(ControlViewSet):
     queryset = sessions()
     # Only creations and forks honour an Idempotency-Key. The SDK sends none with these.
-    repeatable = ("connect", "resume", "set_timeout", "pause", "snapshot", "set_retention")
+    repeatable = ("connect", "resume", "set_timeout", "pause", "snapshot", "set_retention", "set_network")
 
     def get_object(self) -> Session:
         """Return the sandbox's session. Raises NotFound, as E2B does, unless it is running or paused."""
@@ -114,6 +115,12 @@ class SandboxViewSet(ControlViewSet):
         pauses.set_retention(session := self.get_object(), seconds, actor=self.scope.actor)
         return render_no_content(session)
 
+    def set_network(self, request: Request, id: str) -> HttpResponseBase:
+        body, session = self.parse_body(inputs.NetworkUpdateInput), self.get_object()
+        allowed = network.to_egress(session.template, body, body["allow_internet_access"])
+        egress_lifecycle.set_egress(session, actor=self.scope.actor, egress=allowed)
+        return render_no_content(session)
+
     def pause(self, request: Request, id: str) -> HttpResponseBase:
         keep_memory, session = self.parse_body(inputs.PauseInput)["memory"], self.get_object()
         pauses.pause(session, actor=self.scope.actor, keep_memory=keep_memory)
@@ -153,7 +160,7 @@ class SandboxViewSet(ControlViewSet):
             max_lifetime_s=body["timeout"],
             idle_timeout_s=MAX_LIFETIME_S,
             public=body["network"]["allowPublicTraffic"],
-            offline=body["allow_internet_access"] is False,
+            **network.to_columns(template, body["network"], body["allow_internet_access"]),
             token_key_ids=[self.key.pk],
             **body["size"],
             **body["pause_policy"],

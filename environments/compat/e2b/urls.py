@@ -21,6 +21,7 @@ urlpatterns = [
     re_path(rf"^{SANDBOX}/fork$", SandboxViewSet.as_view({"post": "fork"})),
     re_path(rf"^{SANDBOX}/metrics$", SandboxViewSet.as_view({"get": "metrics"})),
     re_path(rf"^{SANDBOX}/paused-retention$", SandboxViewSet.as_view({"put": "set_retention"})),
+    re_path(rf"^{SANDBOX}/network$", SandboxViewSet.as_view({"put": "set_network"})),
     re_path(rf"^{SANDBOX}/timeout$", SandboxViewSet.as_view({"post": "set_timeout"})),
     re_path(rf"^{SANDBOX}/pause$", SandboxViewSet.as_view({"post": "pause"})),
     re_path(rf"^{SANDBOX}/snapshots$", SandboxViewSet.as_view({"post": "snapshot"})),

@@ -6,6 +6,8 @@ from django.utils.html import format_html_join
 
 from billing.tiers import get_tier
 from environments.kinds.sandboxes import lifecycle, restarts
+from environments.kinds.sandboxes.egress import lifecycle as egress_lifecycle
+from environments.kinds.sandboxes.egress.forms import EgressForm, describe_egress, refusals_table
 from environments.kinds.sandboxes.forms import NewSession, StopForm
 from environments.kinds.sandboxes.models import Reason, Session
 from environments.runs.admin.targets import ExecTargetAdmin, code_buttons, describe_full_disk, run_button
@@ -57,7 +59,7 @@ class SessionAdmin(ExecTargetAdmin):
         ("start", "cost"),
         ("idle_at", "expires_at"),
         *("preemptible", "ended_by", "evict_at", "volumes", "restart", "began_as", "kept_workspace"),
-        *("snapshots", "addresses", "public", "labels", "last_output"),
+        *("snapshots", "addresses", "public", "network", "refused", "labels", "last_output"),
     ]
     buttons = [
         "open",
@@ -71,7 +73,7 @@ class SessionAdmin(ExecTargetAdmin):
         "stop",
         "discard",
     ]
-    more_buttons = ["keep_alive", "restart_context", "terminate", "kill"]
+    more_buttons = ["keep_alive", "set_egress", "restart_context", "terminate", "kill"]
     bulk_buttons = ["stop"]
     sections = ["console/session.html"]
 
@@ -102,6 +104,7 @@ class SessionAdmin(ExecTargetAdmin):
             "snapshots": instance.last_snapshot_id or instance.final_snapshot_id,
             "addresses": instance.urls,
             "public": instance.public,
+            "refused": instance.egress_refusals.exists(),
             "labels": instance.metadata,
             "last_output": instance.last_logs,
         }
@@ -146,6 +149,13 @@ class SessionAdmin(ExecTargetAdmin):
     def snapshots(self, session: Session) -> str:
         return snapshots_table(source_id=session.pk)
 
+    def network(self, session: Session) -> str:
+        return describe_egress(session)
+
+    @admin.display(description="Refused egress")
+    def refused(self, session: Session) -> str:
+        return refusals_table(session)
+
     def addresses(self, session: Session) -> str:
         return format_html_join("", "<p>{}: {}</p>", session.urls.items())
 
@@ -166,6 +176,13 @@ class SessionAdmin(ExecTargetAdmin):
     keep_alive = MemberAction(
         "Keep alive", "Its idle timeout starts again.", when=lambda session: session.accepts_runs
     ).calls(lifecycle.keep_alive)
+
+    set_egress = MemberAction(
+        "Change network",
+        "It can be given no more than its template allows.",
+        when=lambda session: session.started and not session.offline,
+        form=EgressForm,
+    ).calls(egress_lifecycle.set_egress)
 
     wake = MemberAction(
         "Wake",

@@ -8,12 +8,15 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.kinds.sandboxes import lifecycle, restarts, serializers
+from environments.kinds.sandboxes.egress import lifecycle as egress_lifecycle
+from environments.kinds.sandboxes.egress.serializers import EgressInput, EgressRefusalSerializer
 from environments.kinds.sandboxes.models import LIVE, Session, sessions
 from environments.runs.api.exec_targets import ExecTargetViewSet
 from environments.runs.api.files import FILE_ACTIONS
 from environments.snapshots.api import find_to_start_from
 from environments.snapshots.serializers import SnapshotInput, SnapshotSerializer
 from environments.workloads.serializers import ProjectQuery
+from kimo.core.api.pagination import OldestFirstPagination
 from kimo.core.api.routing import Router
 from kimo.core.api.views import route, verb
 from kimo.core.db.ids import ID
@@ -29,6 +32,7 @@ class Sessions(ExecTargetViewSet):
     serializer_class = serializers.SessionSerializer
     list_query = serializers.SessionQuery
     log_in = staticmethod(lifecycle.log_in)
+    repeatable = (*ExecTargetViewSet.repeatable, "set_egress")
 
     def get_object(self) -> Session:
         """Return the session with the id in the path, or the newest one with that name. Raises NotFound."""
@@ -98,6 +102,16 @@ class Sessions(ExecTargetViewSet):
     def resume(self, request: Request, id: str) -> Response:
         """Let a paused session continue."""
         return self.run_action(lifecycle.resume)
+
+    @verb(EgressInput)
+    def set_egress(self, request: Request, id: str) -> Response:
+        """Replace what a running or paused session may reach, within its template's `egress`."""
+        return self.run_action(egress_lifecycle.set_egress, EgressInput)
+
+    @route("/refusals", response=EgressRefusalSerializer(many=True), pagination_class=OldestFirstPagination)
+    def refusals(self, request: Request, id: str) -> Response:
+        """The latest 100 host names and ports that the egress filter has refused it, oldest first."""
+        return self.respond_with_page(self.get_object().egress_refusals.all(), EgressRefusalSerializer)
 
     @verb()
     def wake(self, request: Request, id: str) -> Response:

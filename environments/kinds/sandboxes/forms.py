@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from environments.catalog.forms import tier_choices
+from environments.catalog.forms import destinations_field, tier_choices, with_egress
 from environments.catalog.lifecycle import BASE
 from environments.kinds.sandboxes import lifecycle, restarts, serializers
+from environments.kinds.sandboxes.egress.forms import network_field
 from environments.kinds.sandboxes.models import Session
 from environments.snapshots.admin import find_to_start_from, snapshot_choices
 from environments.volumes.inputs import MountLinesField
@@ -19,7 +20,7 @@ class NewSession(WorkloadCreation):
     serializer_class = serializers.SessionInput
     advanced = [
         *("tier", "volume_id", "volume_mounts", "secret_env", "final_snapshot", "run_slots"),
-        *("metadata", "preemptible", "offline"),
+        *("metadata", "preemptible", "egress", "destinations", "offline"),
     ]
 
     template = inputs.SelectField(required=False)
@@ -41,6 +42,8 @@ class NewSession(WorkloadCreation):
     run_slots = inputs.TextField("Runs at a time")
     metadata = inputs.EnvLinesField("Metadata")
     preemptible = inputs.SwitchField(help_text="It ends early when its node is drained.")
+    egress = network_field()
+    destinations = destinations_field()
     offline = inputs.SwitchField(help_text="It has no network, whatever its template allows.")
 
     def prepare(self) -> None:
@@ -59,7 +62,9 @@ class NewSession(WorkloadCreation):
 
     def body(self) -> dict[str, Any]:
         """Return the body without the switches that are off, which would override a sleeping name's own."""
-        return {name: value for name, value in super().body().items() if value is not False}
+        return with_egress(
+            {name: value for name, value in super().body().items() if value is not False}, self
+        )
 
     def create(self, **body: Any) -> Session:
         if "snapshot_id" in body:

@@ -11,7 +11,6 @@ from django.db.models import Q
 from django.utils import timezone
 
 from billing.tiers import get_tier
-from environments.catalog import isolation
 from environments.catalog import lifecycle as catalog
 from environments.kinds.sandboxes import (
     cleanup,
@@ -22,6 +21,7 @@ from environments.kinds.sandboxes import (
     snapshotting,
     volume_mounts,
 )
+from environments.kinds.sandboxes.egress import policy as egress_policy
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S, Cause, Reason, Session, sessions
 from environments.kinds.sandboxes.pauses.policy import OnTimeout
@@ -66,10 +66,12 @@ def create(project: Project, *, actor: str, **settings: Any) -> Session:
     if earlier and has_earlier_files:
         snapshot = restarts.inherited_snapshot(earlier)
     from_snapshot: Columns = {"template": snapshot.template_id, "tier": snapshot.tier} if snapshot else {}
-    inherited = restarts.inherited_settings(earlier) if earlier else {}
+    inherited, asked_egress = restarts.inherited_settings(earlier) if earlier else {}, settings.get("egress")
     settings = from_snapshot | inherited | settings | {"snapshot_id": snapshot.pk if snapshot else ""}
     secret_env = settings.pop("secret_env", earlier.secret_env if earlier else None)
     session = _build_session(project, **settings)
+    egress_policy.check_within_limit(session, asked_egress)
+    egress_policy.check_enforceable(session)
     if earlier and has_earlier_files and earlier.is_workspace_kept and not snapshot:
         restarts.adopt_workspace(session, earlier)
     tier = get_tier(session.tier)
@@ -247,8 +249,6 @@ def _build_session(
     """Return an unsaved session with its template and volumes resolved. Raises Invalid for bad settings."""
     if not template:
         raise Invalid.field("template", "Give this, or a `snapshot_id`.")
-    if settings.get("offline"):
-        isolation.check_offline()
     version = catalog.resolve(project.organization_id, template)
     settings.setdefault("tier", version.definition.tier)
     settings |= volume_mounts.resolve(
@@ -262,7 +262,7 @@ def _can_use_spare(session: Session, secret_env: dict[str, str] | None) -> bool:
     definition = session.definition
     needs_variables = (session.env or secret_env) and not definition.runs_nothing
     has_files = session.snapshot_id or session.taken_workspace_id
-    needs_own_pod = session.volumes_by_path or has_files or (session.offline and definition.egress)
+    needs_own_pod = session.volumes_by_path or has_files or egress_policy.differs_from_template(session)
     return session.tier == definition.tier and not (needs_own_pod or needs_variables)
 
 

@@ -8,6 +8,7 @@ from environments.catalog.definition import Definition
 from environments.catalog.models import Template
 from environments.catalog.pods import IDLE_COMMAND, file_server_pod_spec, pod_spec
 from environments.guest import bundle
+from environments.kinds.sandboxes.egress import policy as egress_policy
 from environments.kinds.sandboxes.models import Session
 from environments.runtime import current, storage
 from environments.runtime.spec import FILE_SERVER, USER_ID, Limits, Owner, PodRef, PodSpec
@@ -28,7 +29,7 @@ def sandbox_spec(
     # With no port to serve, an image's own command is most often a prompt, which would exit at once.
     command = spec.command if definition.command or definition.ports else IDLE_COMMAND
     probe = spec.probe if definition.command or definition.has_image else None  # A run may open its ports.
-    spec = replace(spec, scratch_alias=workspace_alias(definition), restart=False)
+    spec = replace(spec, scratch_alias=workspace_alias(definition), restart=False, egress_limit=spec.egress)
     spec = replace(spec, store_path=storage.session_workspace(ref.owner.id).path)
     grace_s = definition.stop_grace_s or (IDLE_GRACE_S if definition.runs_nothing else spec.grace_s)
     return bundle.add_guest(replace(spec, command=command, ports=private, probe=probe, grace_s=grace_s))
@@ -48,7 +49,7 @@ def session_spec(session: Session) -> PodSpec:
     if session.taken_workspace_id:
         folder = storage.session_workspace(session.workspace_id).path
         spec = replace(spec, scratch={}, init_container=None, store_path=folder, needs_chown=True)
-    spec = replace(spec, egress=False) if session.offline else spec
+    spec = replace(spec, egress=egress_policy.in_force(session), egress_limit=egress_policy.limit_of(session))
     return add_volumes(replace(spec, limits=Limits(*get_tier(session.tier))), session.volumes_by_path)
 
 

@@ -13,6 +13,8 @@ from environments.controller import guests, pod_actions, ready_files
 from environments.interpreter import packages
 from environments.kinds.sandboxes import deadlines, decisions, pausing, quotas, snapshotting, teardown
 from environments.kinds.sandboxes.decisions import SessionStep
+from environments.kinds.sandboxes.egress import lifecycle as egress_lifecycle
+from environments.kinds.sandboxes.egress import policy as egress_policy
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import STARTING_STATES, Cause, Reason, Session, sessions
 from environments.kinds.sandboxes.pods import session_spec
@@ -95,9 +97,11 @@ def is_converged(session: Session, pods: Sequence[Pod]) -> bool:
 
 
 def _explain_lost_isolation(session: Session) -> Cause | None:
-    """Return why a started offline session must end if its network is found open, and otherwise None."""
-    if session.offline and session.started and (problem := isolation.explain_open_network()):
-        return Cause(Reason.OPERATOR_TERMINATED, f"It is no longer offline, because {problem}")
+    """Return why a started session with a closed network must end if that is found open, or else None."""
+    is_closed = session.started and egress_policy.needs_closed_network(session)
+    if is_closed and (problem := isolation.explain_open_network()):
+        lost = "It is no longer offline" if session.offline else "Its egress is no longer enforced"
+        return Cause(Reason.OPERATOR_TERMINATED, f"{lost}, because {problem}")
     return None
 
 
@@ -107,8 +111,7 @@ def _take_step(session: Session, pod: Pod | None, node: Node | None, actor: str)
     step, cause = decisions.next_step(session, pod, node, is_node_down=is_node_down)
     match step:
         case SessionStep.CREATE_POD:
-            if session.offline:
-                isolation.check_offline()
+            egress_policy.check_enforceable(session)
             current.workloads().create(session_spec(session))
             session.confirm_pod(workspace=Session.Workspace.STORED)
         case SessionStep.UNGATE_POD if not file_server.vacate(session.volumes_by_path.values()):
@@ -170,6 +173,7 @@ def _maintain(session: Session, pod: Pod, node: Node | None, actor: str) -> None
     verified = pod_addresses.verify(session, replace(pod, ready=True), has_served=True)
     session.update_if_changed(**route_to(verified))
     _sync_evict_at(session, node)
+    egress_lifecycle.sync_pod(session, pod)
     pausing.sync_pod(session, pod, actor)
     if session.state != State.PAUSED:
         _check_guest(session, pod, actor)

@@ -4,7 +4,8 @@ from typing import Any
 
 from rest_framework import serializers
 
-from environments.catalog.fields import VariablesField
+from environments.catalog.fields import EgressField, VariablesField
+from environments.kinds.sandboxes.egress.serializers import HELP as EGRESS_HELP
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S, Reason, Session
 from environments.workloads.serializers import WorkloadSerializer
 from kimo.core.api.fields import (
@@ -43,6 +44,7 @@ class SessionInput(Input):
     preemptible = serializers.BooleanField(required=False)
     public = serializers.BooleanField(required=False, help_text="Let anyone reach its ports.")
     offline = serializers.BooleanField(required=False, help_text="Go without the template's egress.")
+    egress = EgressField(required=False, allow_null=True, help_text=EGRESS_HELP)
     final_snapshot = serializers.BooleanField(
         required=False,
         allow_null=True,
@@ -79,6 +81,7 @@ class SessionSerializer(WorkloadSerializer):
     name = OrNullField()
     state_reason = OrNullField(help_text=f"Why it ends: one of {', '.join(Reason.values)}.")
     state_detail = serializers.CharField()
+    egress = EgressField(allow_null=True, help_text=EGRESS_HELP)
     urls = serializers.DictField(child=serializers.CharField())
     volume_id = OrNullField()
     volume_mounts = serializers.DictField(child=serializers.CharField())
@@ -94,7 +97,7 @@ class SessionSerializer(WorkloadSerializer):
             *("state", "state_reason", "state_detail", "start", "urls", "env", "metadata", "restart_of"),
             *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "last_logs", "cost"),
             *("snapshot_id", "final_snapshot", "final_snapshot_id", "workspace_kept_until"),
-            *("public", "offline", "workspace_bytes", "volume_mounts"),
+            *("public", "offline", "egress", "workspace_bytes", "volume_mounts"),
             *("created_at", "started_at", "idle_at", "expires_at", "evict_at", "ended_at", "changed_at"),
         )
 

@@ -43,6 +43,7 @@ POD = allow(
     ),
     *("restartPolicy", "terminationGracePeriodSeconds", "shareProcessNamespace", "runtimeClassName"),
     hostUsers={False},
+    dnsConfig=allow("nameservers"),
     containers=CONTAINER,
     initContainers=CONTAINER,
     ephemeralContainers=CONTAINER,
