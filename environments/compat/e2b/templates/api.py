@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 from django.contrib.auth.models import AnonymousUser
 from django.db.models import Q
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
+from django.urls import reverse
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.request import Request
 
@@ -120,28 +121,31 @@ class TemplateBuildViewSet(CatalogViewSet):
 
 
 class UploadUrlViewSet(ControlViewSet):
+    queryset = TemplateBuild.objects.all()
     permission_classes = [NoProjectKeys]
 
     def retrieve(self, request: Request, name: str, files_hash: str) -> JsonResponse:
         """Return whether the files of that hash are there, and a URL that takes them without a key."""
+        if not self.get_queryset().filter(name=name).exists():
+            raise NotFound("No build of that template has been requested.")
         query = urlencode({"signature": uploads.make_signature(self.key, files_hash)})
         is_present = uploads.find(self.key.organization_id, files_hash) is not None
-        url = request.build_absolute_uri(f"{request.path}/archive?{query}")
+        url = request.build_absolute_uri(f"{reverse('e2b-upload')}?{query}")
         return JsonResponse({"present": is_present, "url": url}, status=201)
 
 
 class UploadSignatureAuthentication(BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[AnonymousUser, ApiKey]:
-        files_hash = (request.parser_context or {})["kwargs"]["files_hash"]
-        return AnonymousUser(), uploads.find_signer(request.query_params.get("signature", ""), files_hash)
+        return AnonymousUser(), uploads.read_signature(request.query_params.get("signature", ""))[0]
 
 
 class CopiedFilesViewSet(ControlViewSet):
     authentication_classes = [UploadSignatureAuthentication]  # type: ignore[list-item]
     permission_classes = [NoProjectKeys]
 
-    def upload(self, request: Request, name: str, files_hash: str) -> DeferredResponse:
-        organization_id = self.key.organization_id
+    def upload(self, request: Request) -> DeferredResponse:
+        key, files_hash = uploads.read_signature(request.query_params["signature"])
+        organization_id = key.organization_id
         body = request.scope["body"]  # type: ignore[attr-defined]  # DRF proxies it from the ASGIRequest.
         uploads.check_limits(organization_id, int(request.headers.get("Content-Length") or 0))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterable
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -33,14 +34,12 @@ def make_signature(key: ApiKey, files_hash: str) -> str:
     return signing.dumps([key.pk, files_hash], salt=SALT)
 
 
-def find_signer(signature: str, files_hash: str) -> ApiKey:
-    """Return the key that a signature was made for. Raises Unauthenticated unless both are still valid."""
-    try:
-        key_id, signed_hash = signing.loads(signature, salt=SALT, max_age=URL_LIFETIME)
-    except signing.BadSignature:
-        key_id = signed_hash = None
-    if signed_hash == files_hash and (key := get_usable_keys().filter(pk=key_id).first()):
-        return key
+def read_signature(signature: str) -> tuple[ApiKey, str]:
+    """Return a signature's key and hash. Raises Unauthenticated unless it and the key are still valid."""
+    with suppress(signing.BadSignature):
+        key_id, files_hash = signing.loads(signature, salt=SALT, max_age=URL_LIFETIME)
+        if key := get_usable_keys().filter(pk=key_id).first():
+            return key, files_hash
     raise Unauthenticated("This upload URL is not valid, or has expired. Build again.")
 
 

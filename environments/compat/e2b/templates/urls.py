@@ -9,13 +9,14 @@ from environments.compat.e2b.templates.api import (
 from environments.compat.e2b.templates.inputs import FILES_HASH
 
 TEMPLATE = r"templates/(?P<name>[^/]+)"
-FILES = rf"{TEMPLATE}/files/(?P<files_hash>{FILES_HASH})"
 BUILD = rf"{TEMPLATE}/builds/(?P<id>[^/]+)"
 
 urlpatterns = [
     re_path(r"^v[23]/templates$", E2BTemplateViewSet.as_view({"get": "list", "post": "request_build"})),
-    re_path(rf"^{FILES}$", UploadUrlViewSet.as_view({"get": "retrieve"})),
-    re_path(rf"^{FILES}/archive$", CopiedFilesViewSet.as_view({"put": "upload"})),
+    re_path(
+        rf"^{TEMPLATE}/files/(?P<files_hash>{FILES_HASH})$", UploadUrlViewSet.as_view({"get": "retrieve"})
+    ),
+    re_path(r"^uploads$", CopiedFilesViewSet.as_view({"put": "upload"}), name="e2b-upload"),
     re_path(rf"^v2/{BUILD}$", TemplateBuildViewSet.as_view({"post": "start"})),
     re_path(rf"^{BUILD}/status$", TemplateBuildViewSet.as_view({"get": "status"})),
     re_path(r"^templates/aliases/(?P<id>.+)$", E2BTemplateViewSet.as_view({"get": "find_alias"})),
