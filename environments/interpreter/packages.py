@@ -33,7 +33,7 @@ RUN_INSTALLER = (
 def wanted_by(definition: Definition) -> list[str]:
     """Return the shared packages if the template uses them, and otherwise none."""
     is_on_path = SHARED_PACKAGES in definition.env.get("PYTHONPATH", "").split(":")
-    return list(settings.INTERPRETER_PACKAGES) if is_on_path and not definition.has_image else []
+    return list(settings.INTERPRETER_PACKAGES) if is_on_path and not definition.image else []
 
 
 def require(definition: Definition, pod: Pod, contact: guests.Contact) -> None:

@@ -36,6 +36,7 @@ KEYLESS_ROUTES = {
     "/api/v1/meter/resources": 401,
     "/api/v1/stripe/webhook": 400,
     "/ctfd/": 404,
+    "/e2b/uploads": 401,
 }
 # These routes list or create the caller's own objects.
 CALLER_SCOPED_ROUTES = {
@@ -48,6 +49,7 @@ CALLER_SCOPED_ROUTES = {
     *(f"/api/v1/{name}" for name in ("usage", "invoices", "credits", "prices", "charges", "balance")),
     *(f"/api/v1/{name}" for name in ("launch-links", "sign-in-rules", "me:revoke", "runs:prune")),
     *("/api/v1/resources", "/api/v1/card", "/api/v1/card:save"),
+    *("/e2b/v2/templates", "/e2b/templates/tags"),
     *("/ctfd/healthcheck", "/ctfd/api/v1/challenge", "/ctfd/api/v1/instance"),
     *("/e2b/", "/e2b/v2/sandboxes", "/e2b/snapshots"),
 }

@@ -45,7 +45,8 @@ class BuildServices(ExitStack):
     def __enter__(self):
         for name in ("private", "public", "bin"):
             (self.folder / name).mkdir()
-        self.private_image, self.login = self.enter_context(Registry(self.folder / "private")).image, LOGIN
+        self.private_registry = self.enter_context(Registry(self.folder / "private"))
+        self.private_image, self.login = self.private_registry.image, LOGIN
         self.base = self.enter_context(Registry(self.folder / "public", is_private=False)).image
         self.hosts = [image.partition("/")[0] for image in (self.private_image, self.base)]
         for tool in (spec.partition("=")[0] for spec in TOOLS):

@@ -87,6 +87,8 @@ class Tenant:
         collection = route.split("/")[3] if route.startswith("/api/") else None
         if route.startswith("/e2b/"):
             collection = "snapshots" if "/templates/" in route else "sessions"
+        if "/builds/" in route:
+            return dict(zip(("name", "id"), self["e2b_builds"], strict=True)), {}
         if collection == "card":
             self["card"]
         parts = {
@@ -95,6 +97,8 @@ class Tenant:
             "terminal": lambda: self.terminal(collection),
             "number": lambda: self["challenges"],
             "source": lambda: "7",
+            "name": lambda: self["e2b_builds"][0],
+            "files_hash": lambda: "0" * 64,
         }
         path = {name: make() for name, make in parts.items() if f"{{{name}}}" in route}
         if method == "PUT":
@@ -127,6 +131,11 @@ class Tenant:
 
     def make_templates(self):
         return self.api.template()["id"]
+
+    def make_e2b_builds(self):
+        """Return the template name and the id of a build that waits for its steps."""
+        build = self.api.post(f"{self.api.origin}/e2b/v3/templates", json={"name": random_label(8)}).json()
+        return build["templateID"], build["buildID"]
 
     def make_template_names(self):
         return self.api.template()["name"]
