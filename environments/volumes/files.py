@@ -36,7 +36,7 @@ class VolumeFiles:
         self.organization_id, self.project_id = volume.organization_id, volume.project_id
 
     def locate(self, path: bytes) -> Location:
-        """Return the location of a path that is relative to the volume. Raises Invalid if it could lead out."""
+        """Return the location of a path in the volume. Raises Invalid if it is absolute, or has `..`."""
         return files.locate("volume", path)._replace(root=storage.volume(self.volume.pk).variable)
 
     @asynccontextmanager
@@ -84,7 +84,7 @@ class VolumeFiles:
         raise NotReady(f"The volume's files cannot be reached yet. {cause}.")
 
     def _find_guest(self) -> tuple[Guest | None, ExecTarget | None]:
-        """Return the guest to use, or None if the caller must wait, and the session if the guest is its own."""
+        """Return the guest to use, or None if the caller must wait, and the session that it belongs to."""
         (volume := self.volume).refresh_from_db()
         _check_has_disk(volume)
         if volume.may_use_file_server:

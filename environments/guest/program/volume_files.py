@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
-from . import files, sizes, volumes
+from . import accounts, files, sizes, volumes
 from .channel import Channel
 from .wire import CallError, JsonObject
 
@@ -89,7 +89,8 @@ def make_folder(channel: Channel, root: str, path: str, with_parents: bool, attr
     full_path = volumes.resolve(root, path)
     is_new = not os.path.isdir(full_path)
     try:
-        os.makedirs(full_path, exist_ok=True) if with_parents else os.mkdir(full_path)
+        with accounts.acting_as(accounts.find("")):
+            os.makedirs(full_path, exist_ok=True) if with_parents else os.mkdir(full_path)
     except FileExistsError:
         raise CallError("exists", "The path already exists.") from None
     try:
