@@ -3,8 +3,18 @@ import re
 import pytest
 
 from tests.support.browser import save_screenshot
+from tests.support.e2b import sdk_variables
 
 logins = {}  # Checking a password is slow on purpose, so it is done once for each stack.
+
+
+@pytest.fixture
+def agent_api(stack, monkeypatch):
+    """Return an API client for a new organization, and point the E2B SDK at that organization."""
+    api = stack.api.with_new_key(organization=stack.api.create("organizations", name="Agents")["id"])
+    for name, value in sdk_variables(stack, api.key).items():
+        monkeypatch.setenv(name, value)
+    return api
 
 
 @pytest.fixture

@@ -15,37 +15,20 @@ import e2b
 import pytest
 from e2b import AsyncSandbox, FileType, PtySize, Sandbox, SandboxQuery, SandboxState
 
-from tests.support.api import COUNT_SLEEP_PROCESSES, Session
+from tests.support.api import COUNT_SLEEP_PROCESSES
+from tests.support.e2b import request_port, seconds_left, session_of
 from tests.support.needs import needs_containers, needs_egress, only_local
 from tests.support.waiting import eventually, free_port
 
 
 @pytest.fixture
-def api(stack, monkeypatch):
-    """Return an API client for a new organization, and point the SDK at that organization."""
-    api = stack.api.with_new_key(organization=stack.api.create("organizations", name="Agents")["id"])
-    monkeypatch.setenv("E2B_API_URL", f"{stack.origin}/e2b")
-    monkeypatch.setenv("E2B_SANDBOX_URL", f"{stack.origin}/e2b/sandbox")
-    monkeypatch.setenv("E2B_API_KEY", api.key)
-    monkeypatch.setenv("NO_PROXY", "localhost")
-    return api
+def api(agent_api):
+    return agent_api
 
 
 @pytest.fixture
 def sandbox(api):
     return Sandbox.create(envs={"GREETING": "hello", "PORT": "3000"}, metadata={"user": "a&b=c ü%20"})
-
-
-def session_of(api, sandbox):
-    return Session(api, {"id": sandbox.sandbox_id})
-
-
-def seconds_left(sandbox):
-    return (sandbox.get_info().end_at - datetime.now(UTC)).total_seconds()
-
-
-def request_port(stack, sandbox, port, path="/", **options):
-    return stack.request(f"http://{sandbox.get_host(port)}", path, **options)
 
 
 @needs_containers
@@ -221,7 +204,7 @@ def test_a_sandbox_is_extended_paused_resumed_snapshotted_forked_and_killed(stac
         with pytest.raises(e2b.SandboxNotRunningException, match="paused"):
             refused()
     [paused] = Sandbox.list(SandboxQuery(state=[SandboxState.PAUSED])).next_items()
-    assert paused.paused_expires_at > datetime.now(UTC) + timedelta(minutes=55)
+    assert (paused.sandbox_id, paused.paused_expires_at) == (session.id, None)
 
     sandbox = Sandbox.connect(sandbox.sandbox_id, timeout=200)
     assert (request_port(stack, sandbox, port).text, sandbox.is_running()) == ("kept", True)
@@ -249,6 +232,10 @@ def test_a_sandbox_is_extended_paused_resumed_snapshotted_forked_and_killed(stac
         session.id
     ]
     assert (Sandbox.delete_snapshot("saved"), Sandbox.delete_snapshot(snapshot.snapshot_id)) == (True, False)
+
+    latest = eventually(sandbox.get_metrics)[-1]
+    assert (0 < latest.mem_used < latest.mem_total, latest.mem_total) == (True, info.memory_mb * 2**20)
+    assert sandbox.get_metrics(end=info.started_at - timedelta(minutes=1)) == []
 
     fork.set_timeout(1)
     waiting = sandbox.commands.run("sleep 100", background=True)
@@ -303,13 +290,10 @@ def test_the_async_client(api):
 @only_local
 def test_unsupported_and_unauthorized_calls_raise_with_the_cause(stack, api, sandbox):
     for call, words in [
-        (sandbox.get_metrics, "/api/v1/usage"),
-        (sandbox.fork, "Take a snapshot"),
-        (lambda: sandbox.pause(mode="filesystem"), "drops memory"),
+        (lambda: e2b.Secret.list().next_items(), "Pass them as `envs`"),
         (lambda: sandbox.create_snapshot(mode="full"), "snapshot of memory"),
         (lambda: sandbox.commands.run("id", user="root"), "the user 'root'"),
         (lambda: sandbox.files.read("x", user="root"), "the user 'root'"),
-        (lambda: Sandbox.create(lifecycle={"on_timeout": "pause"}), "on_timeout"),
         (lambda: Sandbox.create(network={"deny_out": ["0.0.0.0/0"]}), "deny_out"),
         (lambda: Sandbox.create(memory_mb=2**20), "No tier is that large"),
         (lambda: Sandbox.create(api.template()["name"], envs={"PORT": "1"}), "PORT is set by Kimo"),
@@ -319,7 +303,7 @@ def test_unsupported_and_unauthorized_calls_raise_with_the_cause(stack, api, san
         with pytest.raises(e2b.SandboxException, match=words):
             call()
     assert len({Sandbox.create(idempotency_key="twice").sandbox_id for _ in "12"}) == 1
-    assert "files.read()" in stack.http.get(sandbox.download_url("x")).text
+    assert stack.http.post(f"{stack.origin}/e2b/sandbox/unknown").status_code == 501
     api.patch("projects/" + api.all("projects")[0]["id"], json={"max_sessions": 1})
     with pytest.raises(e2b.RateLimitException, match="max_sessions"):
         Sandbox.create()
@@ -336,6 +320,33 @@ def test_unsupported_and_unauthorized_calls_raise_with_the_cause(stack, api, san
     for refused in (waiting.wait, lambda: sandbox.files.read("x"), sandbox.get_info):
         with pytest.raises(e2b.AuthenticationException, match="revoked"):
             refused()
+
+
+@only_local
+def test_a_signed_url_allows_one_operation_on_one_file_for_a_time(stack, api, sandbox):
+    other_key = api.with_new_key()
+    other = Sandbox.connect(Sandbox.create().sandbox_id, api_key=other_key.key)
+    for each in (sandbox, other):
+        upload_url = each.upload_url("a b/ü.txt", use_signature_expiration=100)
+        assert stack.http.post(upload_url, files={"file": ("ignored", each.sandbox_id.encode())}).is_success
+    url = other.download_url("a b/ü.txt")
+    answer = stack.http.get(url)
+    assert (answer.text, sandbox.files.read("a b/ü.txt")) == (other.sandbox_id, sandbox.sandbox_id)
+    assert answer.headers["Content-Disposition"] == "attachment; filename*=utf-8''%C3%BC.txt"
+    at_own_host = url.removeprefix(stack.origin)
+    assert request_port(stack, other, 49983, at_own_host).text == other.sandbox_id
+
+    refused = [
+        stack.http.post(url, content=b"changed"),
+        stack.http.get(url.replace("a%20b", "c")),
+        stack.http.get(url + "&username=root"),
+        stack.http.get(other.download_url("a b/ü.txt", use_signature_expiration=-5)),
+        request_port(stack, sandbox, 49983, at_own_host),
+    ]
+    stack.api.delete(f"keys/{other_key.key_id}")
+    assert {each.status_code for each in [*refused, stack.http.get(url)]} == {401}
+    assert stack.http.get(url + "x").status_code == 400
+    assert request_port(stack, sandbox, 49983, "/admin/").status_code == 501
 
 
 @only_local

@@ -87,9 +87,9 @@ class SandboxViewSet(ControlViewSet):
         """Return the tokens. Resume a paused sandbox with a new timeout, or only extend another's."""
         body, session = self.parse_body(inputs.ConnectInput), self.get_object()
         status = 201 if pauses.is_paused(session) else 200
-        keeps_memory = session.accepts_runs and (body["memory"] or session.state != State.PAUSED)
+        keeps_memory = session.state == State.PAUSED and body["memory"]
         if keeps_memory and body["size"].get("tier", session.tier) != session.tier:
-            raise Unsupported("a change of size that keeps memory", "Pause it, and resume with a reboot.")
+            raise Unsupported("a change of size that keeps memory", "Resume it with a reboot.")
         session = pauses.resume(
             session, body["timeout"], actor=self.scope.actor, keep_memory=body["memory"], **body["size"]
         )
