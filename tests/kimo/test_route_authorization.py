@@ -28,6 +28,8 @@ AUTH_HEADERS = {
 }
 # Under this prefix, a header names the sandbox, and an access token replaces the key.
 SANDBOX_PREFIX = "/e2b/sandbox/"
+# Under this prefix, a volume's token replaces the key.
+VOLUME_PREFIX = "/e2b/volumecontent/"
 # These routes take no API key, so every caller gets the status given here.
 KEYLESS_ROUTES = {
     "/api/v1/schema": 200,
@@ -50,6 +52,7 @@ CALLER_SCOPED_ROUTES = {
     *(f"/api/v1/{name}" for name in ("launch-links", "sign-in-rules", "me:revoke", "runs:prune")),
     *("/api/v1/resources", "/api/v1/card", "/api/v1/card:save"),
     *("/e2b/v2/templates", "/e2b/templates/tags"),
+    "/e2b/volumes",
     *("/ctfd/healthcheck", "/ctfd/api/v1/challenge", "/ctfd/api/v1/instance"),
     *("/e2b/", "/e2b/v2/sandboxes", "/e2b/snapshots"),
 }
@@ -118,7 +121,8 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
     monkeypatch.setattr(control, "WAIT_TIMEOUT_S", 0.1)  # No worker runs, so no sandbox would start.
     first, known = tenant_of(request.getfixturevalue("api")), list(routes())
     inside = [each for each in known if each[1].startswith(SANDBOX_PREFIX)]
-    known = [each for each in known if each not in inside]
+    in_volume = [each for each in known if each[1].startswith(VOLUME_PREFIX)]
+    known = [each for each in known if each not in inside + in_volume]
     assert {
         route for _, route, _ in known if "{" not in route
     } == CALLER_SCOPED_ROUTES | KEYLESS_ROUTES.keys()
@@ -169,6 +173,16 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
         call = Call(method, route, route.format(procedure=procedure), {"path": "notes"})
         for credential in (None, second.api.key, instance_key.key, tokens[1]):
             assert status(call, credential, more_headers=sandbox, path="notes") == 401, call
+    own_token, other_token = (
+        each.api.get(f"{staff.origin}/e2b/volumes/{each['volumes']}").json()["token"]
+        for each in (first, second)
+    )
+    for method, route, _ in in_volume:
+        call = Call(method, route, route.format(id=first["volumes"]), {})
+        for credential in ("none", first.api.key, other_token, tokens[0]):
+            assert status(call, None, {"Authorization": f"Bearer {credential}"}, path="notes") == 401, call
+        answer = call.send(first.api, None, {"Authorization": f"Bearer {own_token}"}, path="..")
+        assert answer.status_code == 400, "Or a 401 would prove nothing"
     health = Call("GET", SANDBOX_PREFIX, f"{SANDBOX_PREFIX}health", {})
     assert status(health, tokens[0], more_headers=sandbox) == 204, "Or a 401 would prove nothing"
     assert first_tenant_rows() == before

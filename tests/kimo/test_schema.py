@@ -7,6 +7,7 @@ from hypothesis.internal.conjecture import providers
 
 from environments.runs import connections
 from environments.runtime import current
+from environments.volumes import files as volume_files
 from kimo.core.api import views
 from tests.support.fuzz import Fuzzer
 from tests.support.needs import on_local
@@ -19,7 +20,7 @@ NEVER_DONE = {"POST /api/v1/me:revoke", "DELETE /api/v1/organizations/{id}", "DE
 @pytest.mark.slow
 @on_local
 def test_every_response_matches_the_schema(tenant_of, staff, runtime, monkeypatch):
-    for module in (views, connections):  # No worker runs, so no wait would end early.
+    for module in (views, connections, volume_files):  # No worker runs, so no wait would end early.
         monkeypatch.setattr(module, "MAX_WAIT_S", 0.01)
     # Hypothesis mixes in the literals of whichever modules are loaded, and so would differ from run to run.
     monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)

@@ -14,6 +14,7 @@ from tests.support.needs import need
 def sdk_variables(stack, key):
     """Return the variables that the guide tells a user to set."""
     urls = {"E2B_API_URL": f"{stack.origin}/e2b", "E2B_SANDBOX_URL": f"{stack.origin}/e2b/sandbox"}
+    urls["E2B_VOLUME_API_URL"] = urls["E2B_API_URL"]
     return urls | {"E2B_API_KEY": key, "NO_PROXY": "localhost"}
 
 

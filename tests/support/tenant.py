@@ -10,11 +10,12 @@ from django.conf import settings
 from billing.models import Invoice
 from billing.payments.models import Charge
 from environments.compat.ctfd import lifecycle as ctfd
+from environments.controller import guests
 from kimo.core.db.ids import random_label
 from projects.models import Project
 from tests.support import api as support
 from tests.support.api import expect
-from tests.support.runtimes import run_billing
+from tests.support.runtimes import row_of, run_billing
 from tests.support.stripe import VALID_CARD
 
 CLOSED_PORT_URL = "http://127.0.0.1:9/"
@@ -58,6 +59,7 @@ BODIES = {
     "POST *:abandon": {"reason": "Lost"},
     "POST *:void": {"reason": "Wrong"},
     "POST /e2b/v2/sandboxes": {"templateID": "{snapshots}"},
+    "POST /e2b/volumes": {"name": "another"},
     "POST /e2b/*/timeout": {"timeout": 1},
     "POST /ctfd/*/challenge": {"id": "2", "scenario": "{templates}"},
     "POST /ctfd/*/instance": {"challengeId": "{challenges}", "sourceId": "7"},
@@ -89,6 +91,8 @@ class Tenant:
             collection = "snapshots" if "/templates/" in route else "sessions"
         if "/builds/" in route:
             return dict(zip(("name", "id"), self["e2b_builds"], strict=True)), {}
+        if route.startswith("/e2b/volume"):
+            collection = "volumes"
         if collection == "card":
             self["card"]
         parts = {
@@ -109,6 +113,10 @@ class Tenant:
         }
 
     def file(self, collection):
+        if collection == "volumes":
+            volume = support.Volume(self.api, {"id": self["volumes"]})
+            row_of(volume).request_file_server()
+            self.runtime.reconcile_until(volume, lambda: guests.probe(row_of(volume).file_server))
         expect(self.api.put(f"{collection}/{self[collection]}/files/notes", content=b"private"), 200)
         return "notes"
 

@@ -114,8 +114,9 @@ def _with_init_status(pod: Pod, statuses: list[Manifest], annotations: dict[str,
     init = next((each for each in statuses if each.get("name") == containers.INIT_CONTAINER), {})
     if "running" in init.get("state", {}):
         return replace(pod, awaited_snapshot=annotations.get(manifests.AWAITED_SNAPSHOT, ""))
-    last_exit = _last_exit(init)
-    if not last_exit.get("exitCode") or pod.terminating_since:
+    explained = (init, *(each for each in statuses if each.get("name") == containers.MOUNT_POINTS))
+    last_exit = next((each for each in map(_last_exit, explained) if each.get("exitCode")), None)
+    if not last_exit or pod.terminating_since:
         return pod
     return replace(pod, init_error=summarize_init_error(last_exit.get("message", ""), last_exit["exitCode"]))
 
