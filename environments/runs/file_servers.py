@@ -9,15 +9,17 @@ from django.utils import timezone
 from environments.controller import guests
 from environments.guest.client import Guest
 from environments.runtime.spec import FILE_SERVER, Owner, PodRef
-from kimo.core.db.state_machine import StateMachine
 from kimo.core.scheduling.controllers import enqueue_reconcile
 from kimo.core.scheduling.deadlines import due_soon
 
 FILE_SERVER_LIFETIME = timedelta(seconds=15)
 
 
-class FileServerOwner(StateMachine):
+class FileServerOwner(models.Model):
     """A workload or a volume, whose reconciler runs a file server while one is requested."""
+
+    update_if_current: Any
+    """A subclass has this from `StateMachine`."""
 
     files_wanted_until = models.DateTimeField(null=True)
     """Until when a helper pod should serve its files."""

@@ -2,8 +2,11 @@
 
 import asyncio
 import io
+import os
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import e2b
 import pytest
@@ -12,7 +15,7 @@ from playwright.sync_api import expect as expect_page
 
 from tests.support.api import Session, expect, status_and_code
 from tests.support.browser import save_screenshot, submit_create_form
-from tests.support.e2b import session_of
+from tests.support.e2b import install_from_npm, session_of
 from tests.support.needs import needs_containers, only_local
 from tests.support.waiting import eventually
 from tests.support.workspace_files import snapshot_files
@@ -21,8 +24,7 @@ pytestmark = needs_containers
 
 
 @pytest.fixture
-def api(stack, agent_api, monkeypatch):
-    monkeypatch.setenv("E2B_VOLUME_API_URL", f"{stack.origin}/e2b")
+def api(agent_api):
     return agent_api
 
 
@@ -151,6 +153,15 @@ def test_a_volume_has_owners_a_size_and_tokens_of_its_own(stack, api):
         with pytest.raises(e2b.AuthenticationException):
             volume.exists("/a", token=wrong)
     assert Volume.get_info(volume.volume_id).domain.endswith(".invalid")
+
+
+@only_local
+def test_the_javascript_sdk_uses_a_volume(api):
+    variables = os.environ | {"NODE_PATH": str(install_from_npm("e2b@2.68.0") / "node_modules")}
+    program = Path(__file__).with_name("e2b_programs") / "volumes.cjs"
+    assert subprocess.check_output(["node", program], env=variables, text=True).splitlines() == [
+        *('[{"name":"js","path":"/mnt/data"}]', "written appended", "600 true directory", "false true")
+    ]
 
 
 def test_a_volume_is_not_mounted_over_a_link_in_the_workspace(stack):

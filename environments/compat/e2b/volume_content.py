@@ -57,7 +57,7 @@ class ContentQuery(Filters):
 
 
 class VolumeContentViewSet(ControlViewSet):
-    authentication_classes = [VolumeTokenAuthentication]
+    authentication_classes: Any = [VolumeTokenAuthentication]
     queryset = Volume.objects.all()
     repeatable = ("make_folder",)
 
