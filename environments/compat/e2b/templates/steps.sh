@@ -152,7 +152,9 @@ run() {
 copy() {
     case $7 in /*) target=$7 ;; *) target=$2/$7 ;; esac
     mkdir "$build/files"
-    tar -xopf "$build/$3.tar" -C "$build/files"
+    # Not every tar detects compression.
+    case $(head -c 2 "$build/$3.tar") in "$(printf '\037\213')") gzip=z ;; *) gzip= ;; esac
+    tar "-xop${gzip}f" "$build/$3.tar" -C "$build/files"
     source=$build/files/$4
     exists "$source" || [ -z "$5" ] || source=$build/files/$5
     exists "$source" || fail "The uploaded files do not include $4."
