@@ -21,6 +21,7 @@ processes:
   porter: {replicas: 1, resources: {requests: {cpu: 25m, memory: 128Mi}, limits: {memory: 2Gi}}}
   beat: {replicas: 1, resources: {requests: {cpu: 10m, memory: 96Mi}}}
   watcher: {replicas: 1, resources: {requests: {cpu: 25m, memory: 128Mi}}}
+  egress: {replicas: 1, resources: {requests: {cpu: 10m, memory: 128Mi}}}
 
 spool: {size: 10Gi}
 

@@ -74,6 +74,8 @@ processes:
   porter: {replicas: 2, resources: {requests: {cpu: 250m, memory: 512Mi}, limits: {memory: 4Gi}}}
   beat: {replicas: 2, resources: {requests: {cpu: 20m, memory: 128Mi}, limits: {memory: 512Mi}}}
   watcher: {replicas: 2, resources: {requests: {cpu: 100m, memory: 192Mi}, limits: {memory: 1Gi}}}
+  # It carries out the host names in `egress`, and is the name server of sessions. With no replicas, names are refused.
+  egress: {replicas: 2, resources: {requests: {cpu: 50m, memory: 192Mi}, limits: {memory: 1Gi}}}
 
 # These are for every process but the meter, and for the set-up job.
 nodeSelector: {}

@@ -14,6 +14,10 @@
 {{ if and .Values.meter.enabled (not .Values.accessOnly) }}true{{ end }}
 {{- end }}
 
+{{- define "kimo.hasEgressFilter" -}}
+{{ if and (dig "egress" "replicas" 0 .Values.processes) (not .Values.accessOnly) }}true{{ end }}
+{{- end }}
+
 {{- define "kimo.host" -}}
 {{ (urlParse .Values.publicUrl).hostname | lower }}
 {{- end }}
@@ -80,6 +84,7 @@ KIMO_GATEWAY_NAMESPACE: {{ .Release.Namespace | quote }}
 KIMO_BUILD_NAMESPACE: {{ ternary (include "kimo.buildsNamespace" .) "" .Values.builds.enabled | quote }}
 KIMO_WORKSPACE_CLAIM: {{ with .Values.workloads.workspaces }}{{ ternary (.existingClaim | default "kimo-workspaces") "none" .enabled | quote }}{{ end }}
 KIMO_WEB_ADDRESS: {{ .Release.Name }}-web:8000
+KIMO_EGRESS_ADDRESS: {{ include "kimo.hasEgressFilter" . | empty | ternary "" (printf "%s-egress.%s.svc" .Release.Name .Release.Namespace) | quote }}
 KIMO_BIND: 0.0.0.0
 KIMO_PORT: "8080"
 KIMO_PROBE_PORT: "8081"
@@ -131,7 +136,15 @@ imagePullSecrets: [{{ range .Values.imagePullSecrets }}{name: {{ quote . }}}, {{
 {{ include "kimo.pulling" $ }}
 # A Service named kimo would set KIMO_PORT.
 enableServiceLinks: false
-securityContext: {runAsNonRoot: true, runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  {{- if $process.hasLowPorts }}
+  sysctls: [{name: net.ipv4.ip_unprivileged_port_start, value: "0"}]
+  {{- end }}
 {{- if $.Values.bundled.enabled }}
 # The pods share the ReadWriteOnce claim for objects, so they must share a node.
 affinity:

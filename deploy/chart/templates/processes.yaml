@@ -1,5 +1,7 @@
 {{- if not .Values.accessOnly }}
 {{- range $name, $values := .Values.processes }}
+{{- $isFilter := eq $name "egress" }}
+{{- if or (not $isFilter) $values.replicas }}
 {{- $labels := include "kimo.labels" (list $ $name) }}
 {{- $port := get (dict "web" 8000 "gateway" 8080) $name }}
 {{- $own := eq $name "web" | ternary (dict "KIMO_WEB_ADDRESS" "0.0.0.0:8000") dict }}
@@ -25,11 +27,15 @@ spec:
       labels: {{- $labels | nindent 8 }}
       annotations: {{ toJson $annotations }}
     spec:
-      {{- include "kimo.pod" (list $ (merge (dict "spools" (eq $name "porter")) $values)) | nindent 6 }}
+      {{- include "kimo.pod" (list $ (merge (dict "spools" (eq $name "porter") "hasLowPorts" $isFilter) $values)) | nindent 6 }}
       serviceAccountName: {{ $.Release.Name }}
       # Beat and the courier never call Kubernetes.
       automountServiceAccountToken: {{ not (has $name (list "beat" "courier")) }}
-      terminationGracePeriodSeconds: {{ empty $port | ternary 30 (add $.Values.stop.delay $.Values.stop.grace 5) }}
+      terminationGracePeriodSeconds: {{ or $isFilter (not (empty $port)) | ternary (add $.Values.stop.delay $.Values.stop.grace 5) 30 }}
+      {{- if $isFilter }}
+      # A workload's host name is then looked up as it is, and not first in each of the cluster's domains.
+      dnsConfig: {options: [{name: ndots, value: "1"}]}
+      {{- end }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -67,5 +73,6 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- $labels | nindent 6 }}
+{{- end }}
 {{- end }}
 {{- end }}
