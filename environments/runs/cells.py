@@ -6,7 +6,7 @@ Its process is the interpreter's client, whose standard output is frames that ca
 from environments.guest.channel import sanitize
 from environments.guest.client import Command
 from environments.guest.replies import Ending
-from environments.interpreter import calls, decoding, packages
+from environments.interpreter import calls, decoding
 from environments.interpreter.decoding import CellResult, ResultReader
 from environments.interpreter.program import frames
 from environments.runs import output
@@ -17,13 +17,15 @@ from kimo.core.db.state_machine import Columns
 MAX_CODE_BYTES = 2**20
 
 
-def build_command(run: Run, target: ExecTarget, env: dict[str, str]) -> tuple[Command, bytes]:
+def build_command(
+    run: Run, target: ExecTarget, env: dict[str, str], packages: list[str]
+) -> tuple[Command, bytes]:
     """Return the command that runs the code, and its stdin.
 
     A new kernel inherits the command's variables, so the run's own, in `env`, go with the code instead.
     """
     request = {"context": run.context, "language": run.language, "cwd": run.cwd, "env": env}
-    stdin = calls.encode("run", run.code, **request, packages=packages.wanted_by(target.template.definition))
+    stdin = calls.encode("run", run.code, **request, packages=packages)
     timeout_s = run.timeout_ms / 1000
     return Command(run.pk, calls.ARGV, target.run_variables, "", output.MAX_STREAM_BYTES, timeout_s), stdin
 

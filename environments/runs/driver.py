@@ -18,6 +18,7 @@ from django.utils import timezone
 from environments.guest.channel import UnknownProcess, Unreachable, sanitize
 from environments.guest.client import Command
 from environments.guest.replies import Ending, ProcessOutput
+from environments.interpreter import packages
 from environments.runs import cells, output, queue
 from environments.runs.models import ExecTarget, Run
 from environments.runtime import current
@@ -46,6 +47,8 @@ class RunDriver:
         self.guest = target.guest and target.guest.with_timeout(timeout_s)
         self.needs_polling = bool(self.guest and run.boot)
         """False once the guest has discarded the process, or after an error."""
+        # Looked up here, since `poll_guest` may make no query.
+        self._packages = packages.wanted_by(target.definition) if run.context else []
 
     @classmethod
     def load(cls, run_id: str, actor: str) -> "RunDriver | None":
@@ -110,7 +113,7 @@ class RunDriver:
         run = self.run
         env, stdin = crypto.unseal(run.sealed_input, run.pk)
         if run.context:
-            return cells.build_command(run, self.target, env)
+            return cells.build_command(run, self.target, env, self._packages)
         env = self.target.run_variables | env
         command = Command(run.pk, run.argv, env, run.cwd, output.MAX_STREAM_BYTES, run.timeout_ms / 1000)
         return command, None if stdin is None else stdin.encode()

@@ -22,24 +22,26 @@ class BashKernel:
         if not (bash := shutil.which("bash")):
             raise frames.KernelError(frames.UNAVAILABLE, "The image has no bash.")
         self._cell, self._count = os.path.abspath("cell.sh"), 0
-        self._status, self._status_in_shell = os.pipe()
+        self._status, status = os.pipe()
         (self._stdout, stdout), (self._stderr, stderr) = os.pipe(), os.pipe()
+        # Only an interactive shell abandons a whole command at an interrupt, and lives on.
         self._shell = subprocess.Popen(
-            [bash],
+            [bash, "--norc", "--noediting", "+H", "-i"],
             stdin=subprocess.PIPE,
             stdout=stdout,
-            stderr=stderr,
+            stderr=subprocess.DEVNULL,  # Its prompts go there.
             bufsize=0,
-            pass_fds=[self._status_in_shell],
+            pass_fds=[status, stderr],
             cwd=cwd,
             env={**os.environ, "PWD": cwd},
             start_new_session=True,
         )
-        for descriptor in (stdout, stderr, self._status_in_shell):
+        for descriptor in (stdout, stderr, status):
             os.close(descriptor)
-        # The pipe for statuses moves to a descriptor that cells do not use.
-        self._type(f"exec 254>&{self._status_in_shell} {self._status_in_shell}>&-")
-        self._type("trap 'return 130 2>/dev/null' INT")
+        # The pipes move to descriptors that cells do not use.
+        self._type(
+            f"set +o history; unset HISTFILE; exec 253>&{stderr} 254>&{status} {stderr}>&- {status}>&-"
+        )
 
     def run(self, code: str, env: dict[str, str], reply: CellReply) -> Iterator[None]:
         """Source the code in the shell. A status other than 0 is an exception, and `exit` ends the shell."""
@@ -48,7 +50,8 @@ class BashKernel:
         self._count += 1
         reply.count(self._count)
         variables = "".join(f"{name}={shlex.quote(value)} " for name, value in env.items())
-        self._type(f'{variables}source {shlex.quote(self._cell)} </dev/null 254>&-; builtin echo "$?" >&254')
+        self._type(f"{variables}source {shlex.quote(self._cell)} </dev/null 2>&253 253>&- 254>&-")
+        self._type('builtin echo "$?" >&254')
         outputs, status = {self._stdout: reply.stdout, self._stderr: reply.stderr}, b""
         while not status and self.is_alive():
             yield

@@ -1,7 +1,4 @@
-"""Adds forms that programs can read to IPython's results: tables, charts and JSON.
-
-Types are registered by name, so that a cell that uses neither pandas nor matplotlib imports neither.
-"""
+"""Adds forms that programs can read to IPython's results: tables, charts and JSON."""
 
 from __future__ import annotations
 
@@ -22,21 +19,34 @@ MAX_JSON_VALUES = 100_000
 MAX_JSON_DEPTH = 32
 
 
-class DictFormatter(BaseFormatter):
-    _return_type: Any = dict
+class TableFormatter(BaseFormatter):
+    format_type: Any = TABLE_TYPE
+
+    def __call__(self, value: Any) -> dict[str, Any] | None:
+        with suppress(Exception):  # Its other forms are still worth showing.
+            return _to_table(value) if _is_instance(value, "pandas", "DataFrame") else None
+        return None
+
+
+class ChartFormatter(BaseFormatter):
+    format_type: Any = CHART_TYPE
+
+    def __call__(self, value: Any) -> dict[str, Any] | None:
+        return _to_chart(value) if _is_instance(value, "matplotlib.figure", "Figure") else None
 
 
 def register(shell: Any) -> None:
     """Add the formatters to an IPython shell."""
     display = shell.display_formatter
-    tables = DictFormatter(parent=display, format_type=TABLE_TYPE, print_method="_repr_table_data_")
-    charts = DictFormatter(parent=display, format_type=CHART_TYPE, print_method="_repr_chart_data_")
-    for module in ("pandas", "pandas.core.frame"):
-        tables.for_type_by_name(module, "DataFrame", _to_table)
-    charts.for_type_by_name("matplotlib.figure", "Figure", _to_chart)
-    display.formatters.update({TABLE_TYPE: tables, CHART_TYPE: charts})
+    for formatter in (TableFormatter(parent=display), ChartFormatter(parent=display)):
+        display.formatters[formatter.format_type] = formatter
     for container in (dict, list):
         display.formatters["application/json"].for_type(container, _to_json)
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Return whether the value is of a module's class, without importing the module."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _to_table(frame: Any) -> dict[str, Any]:

@@ -10,12 +10,17 @@ import site
 import sys
 import termios
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
+
+from .frames import to_utf8
 
 OPTIONS = (
     "--InteractiveShell.display_page=True",  # The answer to `name?` is a result.
     "--InteractiveShell.cache_size=0",  # `Out` would keep every result in memory.
+    "--InteractiveShell.colors=nocolor",
     "--HistoryManager.enabled=False",
 )
 
@@ -37,6 +42,8 @@ def main() -> None:
     app: Any = IPKernelApp.instance()
     app.initialize(["-f", connection_file, *OPTIONS])
     formatters.register(app.shell)
+    app.session.pack = partial(_pack_message, app.session.pack)
+    app.shell.events.register("pre_run_cell", _show_images_inline)
     app.shell.events.register("post_execute", _wait_for_piped_output)
     app.start()
 
@@ -66,6 +73,22 @@ def _expect_user_packages() -> None:
             (importlib.machinery.SourceFileLoader, importlib.machinery.SOURCE_SUFFIXES),
         )
         sys.path_importer_cache[folder] = importlib.machinery.FileFinder(folder, *loaders)
+
+
+def _pack_message(pack: Callable[[Any], bytes], content: Any) -> bytes:
+    """Return a part of a message as JSON. `pack` fails on a lone surrogate, which would lose the message."""
+    try:
+        return pack(content)
+    except UnicodeError:
+        return to_utf8(json.dumps(content, ensure_ascii=False, default=str))
+
+
+def _show_images_inline(cell: Any) -> None:
+    """Have Pillow's `show()` give a result, where it would prefer a viewer for a desktop."""
+    if ".show(" in cell.raw_cell:  # Other cells need not import Pillow.
+        with suppress(ImportError, AttributeError):
+            viewers = importlib.import_module("PIL.ImageShow")
+            viewers.register(viewers.IPythonViewer(), 0)
 
 
 def _wait_for_piped_output() -> None:

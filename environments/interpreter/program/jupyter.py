@@ -107,7 +107,9 @@ class JupyterKernel:
     def _execute(self, code: str, silent: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yield the type and content of each message about the code, or ("", {}) when none has come."""
         options = {"store_history": not silent, "allow_stdin": False, "stop_on_error": False}
-        request_id = self._client.execute(code, silent=silent, **options)
+        request_id, has_raised = self._client.execute(code, silent=silent, **options), False
+        # Deno may say that it is idle before it has sent all output. An empty next cell waits for the rest.
+        needs_barrier, last_id = self._language != "python" and not silent, request_id
         while True:
             try:
                 message = self._client.iopub_channel.get_msg(timeout=TICK_S)
@@ -116,10 +118,24 @@ class JupyterKernel:
                     raise died(self._process.returncode) from None
                 yield "", {}
                 continue
-            is_own = message["parent_header"].get("msg_id") == request_id
-            if is_own and message["content"].get("execution_state") == "idle":
-                return
+            parent_id = message["parent_header"].get("msg_id")
+            if parent_id == last_id and message["content"].get("execution_state") == "idle":
+                if not needs_barrier:
+                    break
+                needs_barrier, last_id = False, self._client.execute("", silent=True, store_history=False)
+            is_own = parent_id == request_id
+            has_raised |= is_own and message["msg_type"] == "error"
             yield (message["msg_type"], message["content"]) if is_own else ("", {})
+        if not has_raised and (outcome := self._receive_outcome(request_id)).get("status") == "error":
+            yield "error", {"ename": "Error", "evalue": "", "traceback": [], **outcome}
+
+    def _receive_outcome(self, request_id: str) -> dict[str, Any]:
+        """Return the kernel's reply to a request that it has finished, or {} if that does not come."""
+        with suppress(queue.Empty):
+            while message := self._client.shell_channel.get_msg(timeout=1):
+                if message["parent_header"].get("msg_id") == request_id:
+                    return message["content"]
+        return {}
 
     def _keep_last_line(self, last_lines: deque[bytes]) -> None:
         """Read the kernel's own standard error until it ends, and keep the last line."""

@@ -18,6 +18,8 @@ from .kernels import Kernel
 DENO_LANGUAGES = ("javascript", "typescript")
 PROGRAM = Path(__file__).parent
 HOME = PROGRAM.parent.parent
+# These would otherwise be in $HOME, and so in every snapshot.
+CACHE_FOLDERS = {"MPLCONFIGDIR": "matplotlib", "IPYTHONDIR": "ipython", "DENO_DIR": "deno"}
 RUN_IPYTHON = (
     "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; "
     "from kimo_interpreter import ipython; ipython.main()"
@@ -39,6 +41,8 @@ def start_jupyter_kernel(language: str, cwd: str, packages: list[str]) -> Kernel
             _install("template", packages)
     if not all(map(importlib.util.find_spec, ("ipykernel", "jupyter_client"))):
         _install("ipykernel", ["ipykernel<8"])
+    for variable, folder in CACHE_FOLDERS.items():
+        os.environ.setdefault(variable, str(HOME / folder))
     from .jupyter import JupyterKernel
 
     return JupyterKernel(_find_spec(language), language, cwd)
@@ -51,7 +55,7 @@ def _find_spec(language: str) -> Any:
     if language == "python":
         folders = os.pathsep.join(_added_folders)
         command = [sys.executable, "-c", RUN_IPYTHON, str(PROGRAM.parent), folders, "{connection_file}"]
-        return KernelSpec(argv=command, env=_defaults(MPLCONFIGDIR="matplotlib", IPYTHONDIR="ipython"))
+        return KernelSpec(argv=command)
     specs = KernelSpecManager()
     for name, found in specs.get_all_specs().items():
         if language in (name, found["spec"]["language"].lower()):
@@ -65,13 +69,8 @@ def _find_spec(language: str) -> Any:
     if not _find_deno():
         _install("deno", ["deno<3"])
     command = [_find_deno() or "deno", "jupyter", "--kernel", "--conn", "{connection_file}"]
-    env = {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1", **_defaults(DENO_DIR="deno")}
+    env = {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1"}
     return KernelSpec(argv=command, env=env, interrupt_mode="message")
-
-
-def _defaults(**folders: str) -> dict[str, str]:
-    """Return those of the variables that are not set, each naming a folder outside the workspace."""
-    return {name: str(HOME / folder) for name, folder in folders.items() if name not in os.environ}
 
 
 def _find_deno() -> str | None:
