@@ -33,6 +33,10 @@ class FolderExists(InvalidTransition):
     """The folder to be made is already there."""
 
 
+class OnlyOneUser(Invalid):
+    """Another user was asked for, and the guest cannot act as any but its own."""
+
+
 ERROR_CLASSES: dict[str, type[KimoError]] = {
     "not_found": NotFound,
     "conflict": InvalidTransition,
@@ -40,6 +44,7 @@ ERROR_CLASSES: dict[str, type[KimoError]] = {
     "full": TooLarge,
     "unknown_process": UnknownProcess,
     "busy": Unreachable,
+    "one_user": OnlyOneUser,
 }
 
 

@@ -30,6 +30,11 @@ LISTEN_WAIT_S = 30
 FOLDERS_PER_CALL = 500
 # For a reply in many frames, which a hostile guest would never end.
 MAX_LIST_BYTES = 32 * 2**20
+# The calls that are made as a user. The others are about a process or a watch, whoever has started it.
+CALLS_WITH_USER = {
+    *("start", "start_job", "get_file", "put_file", "put_link", "delete_file"),
+    *("inspect", "walk", "move", "make_folder", "watch"),
+}
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,15 @@ class Guest:
     """For each step of a call: connecting, and sending or receiving a frame."""
     old_tokens: tuple[str, ...] = field(default=(), repr=False)
     """One of these is the guest's if it was started before the secret key was rotated."""
+    user: str = ""
+    """The name of the account for commands and file calls. Empty means the pod's default user."""
+
+    def as_user(self, user: str) -> "Guest":
+        """Return a client whose commands and file calls are that user's.
+
+        They raise Invalid if the pod has no such account, and OnlyOneUser if it cannot be used.
+        """
+        return replace(self, user=user)
 
     def with_timeout(self, timeout_s: float) -> "Guest":
         return replace(self, timeout_s=timeout_s)
@@ -295,6 +309,8 @@ class Guest:
         self, call: str, data: bytes = b"", /, **arguments: Any
     ) -> AsyncIterator[GuestChannel]:
         """Connect, send the request, and yield the channel for its replies."""
+        if self.user and call in CALLS_WITH_USER:
+            arguments["user"] = self.user
         with closing(GuestChannel(self.timeout_s)) as channel:
             await channel.open(self.host, self.port, self.token, *self.old_tokens)
             await channel.send({"call": call, **arguments}, data)

@@ -7,9 +7,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from environments.guest.program.labels import MAX_BYTES as MAX_LABELS
 from environments.guest.program.wire import MAX_DEPTH, MAX_HOLES
 
 Uint62 = Annotated[int, Meta(ge=0, lt=2**62)]
+Uint32 = Annotated[int, Meta(ge=0, lt=2**32)]
 Uint31 = Annotated[int, Meta(ge=0, lt=2**31)]
 ShortName = Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,32}\Z")]
 QuotedName = Annotated[str, Meta(pattern=r"\A[\x21-\x7e]{0,765}\Z")]
@@ -91,8 +93,8 @@ class FileEntry(Struct, frozen=True, kw_only=True):
 
 class FileDetails(FileEntry, frozen=True, kw_only=True):
     path: QuotedPath
-    owner: ShortName
-    group: ShortName
+    owner: QuotedName
+    group: QuotedName
     labels: dict[QuotedName, QuotedPath]
     target: QuotedPath | None = None
     target_type: FileType | None = None
@@ -123,7 +125,7 @@ class FileReply(Struct, frozen=True):
     """The cursor for a folder's next page, or empty if this is the last page."""
 
 
-class TreeEntry(Struct, frozen=True, array_like=True):
+class TreeEntry(Struct, frozen=True, array_like=True, omit_defaults=True):
     """One entry of a tree. Snapshots store these, so a field can only be added, last and with a default."""
 
     depth: Annotated[int, Meta(ge=0, lt=MAX_DEPTH)]
@@ -137,6 +139,9 @@ class TreeEntry(Struct, frozen=True, array_like=True):
     """A number for a file with several names, or 0. The type "twin" is a hard link to the file with it."""
     holes: Annotated[list[tuple[Uint62, Uint62]], Meta(max_length=MAX_HOLES)] = []
     """The offset and length of each hole of a sparse file. `size` does not count them."""
+    owner: tuple[Uint32, Uint32] | None = None
+    """The user and group ids, unless the entry belongs to the pod's default user."""
+    labels: Annotated[dict[QuotedName, QuotedPath], Meta(max_length=MAX_LABELS)] = {}
 
 
 class TreePart(Struct, frozen=True):

@@ -7,10 +7,11 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from environments.controller.guests import GuestFailed, is_listening
-from environments.guest.channel import Unreachable
+from environments.guest.channel import OnlyOneUser, Unreachable
 from environments.guest.client import Guest
 from environments.runs import reconciler
 from environments.runs.models import ExecTarget
+from environments.runs.users import explain_single_user
 from kimo.core.api.waiting import MAX_WAIT_S
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import InvalidTransition, NotReady, Unavailable
@@ -25,17 +26,20 @@ threads = FairExecutor(4, "guest")
 
 @asynccontextmanager
 async def guest_connection(
-    target: ExecTarget, *, is_activity: bool = True, for_files: bool = False
+    target: ExecTarget, *, is_activity: bool = True, for_files: bool = False, user: str = ""
 ) -> AsyncIterator[Guest]:
     """Yield the workload's guest, once it has started. With `is_activity`, keep the workload awake.
 
-    With `for_files`, a helper pod may stand in for the guest. Raises NotReady if the wait takes too long.
+    With `for_files`, a helper pod may stand in for the guest. Commands and file calls are `user`'s, or the
+    default user's. Raises NotReady if the wait takes too long.
     """
-    guest = await _wait_for_guest(target, for_files)
+    guest = await _wait_for_guest(target, for_files and not user)
     is_helper = guest == target.file_server
     keep_awake = asyncio.create_task(_keep_awake(target, is_helper)) if is_activity else None
     try:
-        yield guest
+        yield guest.as_user(user)
+    except OnlyOneUser as error:
+        raise OnlyOneUser(f"{error.message}. {await in_thread(threads, explain_single_user)}.") from None
     except Unreachable:
         await in_thread(threads, target.request_guest)
         raise

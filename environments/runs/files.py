@@ -43,7 +43,7 @@ def locate(root: str, path: bytes) -> Location:
 
 
 def locate_anywhere(path: str) -> Location:
-    """Return the location of any path that a command could reach. A relative one starts at the workspace."""
+    """Return the location of any path that a command could reach. A relative one starts at $HOME."""
     check_text([path])
     _check_length(path.encode())
     return Location(ANYWHERE, quote(path))
@@ -55,7 +55,7 @@ def _check_length(path: bytes) -> None:
 
 
 async def download(
-    target: FileTarget, at: Location, after: str, limit: int, *, is_activity: bool = True
+    target: FileTarget, at: Location, after: str, limit: int, *, is_activity: bool = True, user: str = ""
 ) -> tuple[FileReply, AsyncGenerator[bytes, None]]:
     """Return the entry, and a generator of a file's bytes that holds the connection until it ends.
 
@@ -64,7 +64,7 @@ async def download(
 
     async def read_parts() -> AsyncGenerator[Any, None]:
         async with (
-            _connect(target, at, is_activity) as guest,
+            _connect(target, at, is_activity, user) as guest,
             aclosing(guest.get_file(at, after, limit)) as parts,
         ):
             async for part in parts:
@@ -81,6 +81,7 @@ async def upload(
     size: int = 0,
     mode: int | None = None,
     labels: dict[str, str] | None = None,
+    user: str = "",
 ) -> FileReply:
     """Stream the content to a file, and return its entry. `size` is what the client has announced, or 0.
 
@@ -100,7 +101,7 @@ async def upload(
 
     if size > limit:
         raise too_large
-    async with _connect(target, at) as guest:
+    async with _connect(target, at, user=user) as guest:
         return await guest.put_file(at, limit_size(), mode, labels)
 
 
@@ -117,15 +118,17 @@ async def put_link(target: FileTarget, at: Location, content: AsyncIterable[byte
         return await guest.put_link(at, quote(destination))
 
 
-async def delete(target: FileTarget, at: Location) -> FileReply:
-    async with _connect(target, at) as guest:
+async def delete(target: FileTarget, at: Location, user: str = "") -> FileReply:
+    async with _connect(target, at, user=user) as guest:
         return await guest.delete_file(at)
 
 
 def _connect(
-    target: FileTarget, at: Location, is_activity: bool = True
+    target: FileTarget, at: Location, is_activity: bool = True, user: str = ""
 ) -> AbstractAsyncContextManager[Guest]:
     """Connect to the guest for a file call. A helper pod can stand in for it only for the workspace."""
     if not isinstance(target, ExecTarget):
         return target.connect()
-    return guest_connection(target, is_activity=is_activity, for_files=at.root == WORKSPACE_VARIABLE)
+    return guest_connection(
+        target, is_activity=is_activity, for_files=at.root == WORKSPACE_VARIABLE, user=user
+    )

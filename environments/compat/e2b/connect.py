@@ -4,6 +4,7 @@ A procedure is an async function of an `EnvdCall`. If it is a generator, its res
 """
 
 import asyncio
+import re
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
@@ -31,6 +32,8 @@ STREAM_TYPE = "application/connect+json"
 ENVELOPE = struct.Struct(">BI")
 END_STREAM_FLAG = 2
 RECHECK_S = 60
+# The protocol has whole numbers, but the first 2.x SDKs send a float as Python prints it.
+MILLISECONDS = re.compile(r"[0-9]{1,10}(\.[0-9]{1,20})?")
 MAX_MESSAGE_BYTES = 256 * 2**10
 CODES_BY_STATUS = {
     400: "invalid_argument",
@@ -62,14 +65,16 @@ class EnvdCall:
     body: Any
     check_access: Callable[[], None]
     """Raises a KimoError if the key has been revoked, or the session is paused or has ended."""
+    user: str = ""
+    """The account for commands and file calls. Empty means the session's default user."""
 
     @property
     def timeout_s(self) -> float | None:
         """The call's Connect-Timeout-Ms in seconds, or None for no limit. Raises Invalid if malformed."""
         milliseconds = self.headers.get("Connect-Timeout-Ms", "0").strip()
-        if milliseconds.isdecimal() and len(milliseconds) <= 10:
-            return int(milliseconds) / 1000 or None
-        raise Invalid.field("Connect-Timeout-Ms", "Must be a whole number of up to 10 digits.")
+        if MILLISECONDS.fullmatch(milliseconds):
+            return float(milliseconds) / 1000 or None
+        raise Invalid.field("Connect-Timeout-Ms", "Must be a number of up to 10 digits.")
 
     async def read_message(self, message_type: type[T], max_bytes: int = MAX_MESSAGE_BYTES) -> T:
         """Read the whole request and return its last, normally only, message. Raises Invalid if none."""
@@ -101,7 +106,7 @@ async def run_procedure(call: EnvdCall, procedure: Procedure) -> HttpResponseBas
     """Call the procedure, and return its reply as JSON, or its replies as a Connect stream."""
     if isinstance(result := procedure(call), AsyncGenerator):
         # The headers wait for the first frame, because the SDK may stop sending its request once it has them.
-        frames = _encode_stream(_relay_while_allowed(result, call))
+        frames = _encode_stream(relay_while_allowed(result, call))
         return stream_bytes(_prepend(await anext(frames), frames), {"Content-Type": STREAM_TYPE})
     return HttpResponse(msgspec.json.encode(await result), content_type="application/json")
 
@@ -129,7 +134,7 @@ async def _encode_stream(replies: Stream) -> AsyncGenerator[bytes, None]:
         yield _encode_frame(END_STREAM_FLAG, {})
 
 
-async def _relay_while_allowed(replies: Stream, call: EnvdCall) -> Stream:
+async def relay_while_allowed(replies: Stream, call: EnvdCall) -> Stream:
     """Yield the replies, but raise as soon as the call loses access, even while no reply is coming."""
     checks = [asyncio.create_task(_watch_access(call, subject)) for subject in (call.session.pk, call.actor)]
     tasks: list[asyncio.Future[Any]] = []

@@ -46,8 +46,9 @@ class WatcherRequest(Message):
 
 
 async def stat_path(call: EnvdCall) -> Reply:
+    """Describe a path. As with stat(2), a link has its target's type. Only a listing marks it as a link."""
     async with _connect_for_path(call, (await call.read_message(PathRequest)).path) as (guest, path):
-        return {"entry": dump_entry(await guest.inspect(path))}
+        return {"entry": dump_entry(await guest.inspect(path)) | {"isSymlink": False}}
 
 
 async def list_folder(call: EnvdCall) -> Reply:
@@ -71,7 +72,7 @@ async def remove(call: EnvdCall) -> Reply:
     """Delete the path. It is not an error if nothing is there."""
     path = (await call.read_message(PathRequest)).path
     with suppress(NotFound), prefix_errors(path):
-        await files.delete(call.session, files.locate_anywhere(path))
+        await files.delete(call.session, files.locate_anywhere(path), call.user)
     return {}
 
 
@@ -135,8 +136,8 @@ def dump_entry(entry: FileDetails) -> Reply:
         "size": entry.size,
         "mode": entry.mode & 0o777,
         "permissions": stat.filemode(TYPE_BITS.get(entry.type, stat.S_IFREG) | entry.mode & 0o7777),
-        "owner": entry.owner,
-        "group": entry.group,
+        "owner": unquote(entry.owner),
+        "group": unquote(entry.group),
         "modifiedTime": datetime.fromtimestamp(entry.modified, UTC),
         "isSymlink": entry.type == "link",
         "symlinkTarget": entry.target and unquote(entry.target),
@@ -158,7 +159,7 @@ async def _connect_for_path(call: EnvdCall, path: str) -> AsyncIterator[tuple[Gu
     """Yield the session's connected guest, and the path in the guest's form. Errors name the path."""
     with prefix_errors(path):
         quoted = files.locate_anywhere(path).path
-        async with guest_connection(call.session) as guest:
+        async with guest_connection(call.session, user=call.user) as guest:
             yield guest, quoted
 
 

@@ -98,7 +98,7 @@ async def start(call: EnvdCall) -> Stream:
         call.timeout_s,
         size,
     )
-    async with guest_connection(call.session) as guest:
+    async with guest_connection(call.session, user=call.user) as guest:
         updates = guest.start_job(command, Job(config.envs, config.cwd, request.tag), has_input=request.stdin)
         async with aclosing(updates):
             async for event in _convert_updates(updates):

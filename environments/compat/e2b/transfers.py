@@ -29,7 +29,9 @@ class InsufficientStorage(KimoError):
 async def download(call: EnvdCall, path: str) -> HttpResponseBase:
     """Return a response that streams the sandbox's file. Raises Invalid if the path is not a file."""
     with filesystem.prefix_errors(path):
-        found, content = await files.download(call.session, files.locate_anywhere(path), "", 1)
+        found, content = await files.download(
+            call.session, files.locate_anywhere(path), "", 1, user=call.user
+        )
         if found.entry.type != "file":
             await content.aclose()
             raise Invalid("It is a folder.")
@@ -58,12 +60,13 @@ async def _write_file(
     with filesystem.prefix_errors(path):
         location = files.locate_anywhere(path)
         try:
-            await files.upload(call.session, location, content, labels=labels)
+            await files.upload(call.session, location, content, labels=labels, user=call.user)
         except TooLarge as error:
             raise InsufficientStorage(error.message) from None
-        async with guest_connection(call.session, is_activity=False) as guest:
+        async with guest_connection(call.session, is_activity=False, user=call.user) as guest:
             entry = filesystem.dump_entry(await guest.inspect(location.path))
-    return {"name": entry["name"], "path": entry["path"], "type": "file", "metadata": labels}
+    metadata = {"metadata": labels} if labels else {}  # The first 2.x SDKs fail on a key that is new to them.
+    return {"name": entry["name"], "path": entry["path"], "type": "file", **metadata}
 
 
 def _read_filename(part: MultipartSegment) -> str:

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from typing import Any
 
-from . import files, folders, procfs, sizes, tunnels, watches
+from . import accounts, files, folders, procfs, sizes, tunnels, watches
 from .capture import send_workspace
 from .channel import Channel
 from .clock import clock
@@ -22,18 +22,21 @@ KEEPALIVE_S = 10
 
 
 class GuestCalls(VolumeCalls):
-    """Each public method is one call. Their names and parameter names are part of the protocol."""
+    """Each public method is one call. Their names and parameter names are part of the protocol.
 
-    get_file = staticmethod(files.get_file)
-    put_file = staticmethod(within_size(files.put_file))
-    put_link = staticmethod(within_size(files.put_link))
-    delete_file = staticmethod(files.delete_file)
-    inspect = staticmethod(folders.inspect)
-    walk = staticmethod(folders.walk)
+    The guest may be root, so a call that follows a path of the workload's must act as a user.
+    """
+
+    get_file = staticmethod(accounts.for_any_user(files.get_file))
+    put_file = staticmethod(within_size(accounts.for_any_user(files.put_file)))
+    put_link = staticmethod(within_size(accounts.for_any_user(files.put_link)))
+    delete_file = staticmethod(accounts.for_any_user(files.delete_file))
+    inspect = staticmethod(accounts.for_any_user(folders.inspect))
+    walk = staticmethod(accounts.for_any_user(folders.walk))
     measure = staticmethod(sizes.measure)
-    move = staticmethod(folders.move)
-    make_folder = staticmethod(folders.make_folder)
-    watch = staticmethod(watches.start_watch)
+    move = staticmethod(accounts.for_any_user(folders.move))
+    make_folder = staticmethod(accounts.for_any_user(folders.make_folder))
+    watch = staticmethod(accounts.for_any_user(watches.start_watch))
     changes = staticmethod(watches.send_changes)
     unwatch = staticmethod(watches.stop_watch)
 
@@ -46,6 +49,7 @@ class GuestCalls(VolumeCalls):
         self._whole_pod = whole_pod
         adapt = _with_local_bin if trusts_workspace else _with_safe_home
         self._environment = adapt(procfs.initial_environment())
+        self._environment.pop(accounts.DEFAULT_USER_VARIABLE, None)
         self._lock = threading.Lock()
         self._processes: dict[str, ManagedProcess] = {}
         self._discarded: deque[str] = deque(maxlen=MAX_REMEMBERED_IDS)
@@ -67,25 +71,32 @@ class GuestCalls(VolumeCalls):
         command = ProcessSpec(**spec)
         if boot != self._boot_id:
             raise CallError("unknown_process", "The guest has been restarted.")
+        account = accounts.find(command.user)
+        env = accounts.adapt_environment(self._environment, account) | command.env
         with self._lock:
             if command.id not in self._processes and command.id not in self._discarded:
                 process = ManagedProcess(command)
                 self._register(process)
                 cwd = os.path.join(self._environment.get("WORKSPACE", "/"), command.cwd)
-                process.start(self._environment | command.env, cwd, data, command.timeout_s)
+                process.start(account, env, cwd, data, command.timeout_s)
         self.read(channel, command.id, [0, 0], 0, linger_s)
 
     def start_job(self, channel: Channel, job: JsonObject, has_input: bool, **spec: Any) -> None:
         """Start a job, which is a process that Kimo has no row for, and stream its output until it ends."""
         command = ProcessSpec(**spec)
-        process, env = ManagedProcess(command, job), dict(self._environment)
-        env["PWD"] = os.fsdecode(files.expand_path(os.fsencode(command.cwd)))
-        if env.get("HOME") == env.get("WORKSPACE"):
-            env["HOME"] = os.fsdecode(files.home_folder())
+        process, account = ManagedProcess(command, job), accounts.find(command.user)
+        env = dict(accounts.adapt_environment(self._environment, account))
+        with accounts.acting_as(account):
+            env["PWD"] = os.fsdecode(files.expand_path(os.fsencode(command.cwd)))
+            if env.get("HOME") == env.get("WORKSPACE"):
+                env["HOME"] = os.fsdecode(files.home_folder())
+        if account.name and not (command.cwd or os.path.isdir(env["PWD"])):  # Such as nobody's home.
+            env["PWD"] = "/"
         with process.add_listener() as offsets:
             with self._lock:
                 self._register(process)
-                process.start(env | command.env, env["PWD"], None if has_input else b"", command.timeout_s)
+                stdin = None if has_input else b""
+                process.start(account, env | command.env, env["PWD"], stdin, command.timeout_s)
             _stream_output(channel, process, offsets)
 
     def listen(self, channel: Channel, id: int) -> None:

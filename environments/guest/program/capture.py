@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from urllib.parse import quote
 
-from . import files, sparse, volumes
+from . import accounts, files, labels, sparse, volumes
 from .channel import Channel
 from .wire import HARD_LINK, MAX_DEPTH, TREE_CHUNK_BYTES, TREE_HEADER_BYTES, CallError
 
@@ -30,11 +30,16 @@ class TreeSender:
         self._entries: list[list[object]] = []
         self._header_bytes, self._data = 0, bytearray()
         self._hard_links: dict[tuple[int, int], int] = {}
+        self._own_uids: set[int] = set()
         self._volume_roots = volumes.identify_roots()
 
     def send_tree(self, root: bytes) -> None:
         """Send everything under `root`. The caller sends the final frame, which has `is_last`."""
-        with files.open_readable(None, root, os.stat(root)) as folder_fd:
+        status = os.stat(root)
+        # A helper pod has become the workspace's owner. Some storage shows one owner for every file.
+        self._own_uids = {accounts.DEFAULT_IDS[0] if accounts.DECLARED_IDS else os.geteuid()}
+        self._own_uids |= {status.st_uid} - {0}
+        with files.open_readable(None, root, status) as folder_fd:
             self._add_children(folder_fd, [])
         self._flush()
 
@@ -60,6 +65,7 @@ class TreeSender:
             target: str = "",
             link_number: int = 0,
             holes: Sequence[sparse.Span] = (),
+            found_labels: dict[str, str] | None = None,
         ) -> None:
             """Buffer the entry, and send a frame once the header's estimated size reaches the limit."""
             mode, quoted_name = stat.S_IMODE(status.st_mode), quote(name)
@@ -74,7 +80,10 @@ class TreeSender:
                 target,
                 link_number,
             ]
-            self._entries.append([*entry, holes] if holes else entry)
+            owner = None if status.st_uid in self._own_uids else [status.st_uid, status.st_gid]
+            optional = [holes, owner, found_labels or {}]
+            self._entries.append(entry + optional if any(optional) else entry)
+            self._header_bytes += sum(len(key + value) + 8 for key, value in (found_labels or {}).items())
             self._header_bytes += len(quoted_name) + len(target) + 40 * len(holes) + 80
             if self._header_bytes >= TREE_HEADER_BYTES:
                 self._flush()
@@ -85,8 +94,8 @@ class TreeSender:
         elif inode in self._volume_roots:
             append_entry("folder")
         elif stat.S_ISDIR(status.st_mode):
-            append_entry("folder")
             with files.open_readable(folder_fd, name, status) as child_fd:
+                append_entry("folder", found_labels=labels.read(child_fd))
                 self._add_children(child_fd, [*parents, name])
         elif inode in self._hard_links:
             append_entry(HARD_LINK, link_number=self._hard_links[inode])
@@ -96,7 +105,8 @@ class TreeSender:
             with files.open_readable(folder_fd, name, status) as file_fd:
                 holes = sparse.find_holes(file_fd)
                 size = status.st_size - sum(length for _, length in holes)
-                append_entry("file", size, link_number=self._hard_links.get(inode, 0), holes=holes)
+                number = self._hard_links.get(inode, 0)
+                append_entry("file", size, link_number=number, holes=holes, found_labels=labels.read(file_fd))
                 for offset, length in sparse.data_spans(size, holes):
                     self._add_content(file_fd, offset, length)
 

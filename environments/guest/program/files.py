@@ -12,14 +12,15 @@ import stat
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import BinaryIO
 from urllib.parse import quote, unquote_to_bytes
 
-from . import volumes
+from . import accounts, credentials, volumes
+from . import labels as file_labels
 from .channel import Channel
 from .wire import ANYWHERE, CHUNK_BYTES, CallError, JsonObject
 
 ROOTS = ("WORKSPACE", "VOLUME")
-LABEL_PREFIX = "user.kimo."
 DRAFT_PREFIX = b".kimo-upload-"
 FILE_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 NOT_FILE_OR_FOLDER = "The path is neither a file nor a folder."
@@ -57,7 +58,8 @@ def get_file(channel: Channel, root: str, path: str, after: str, limit: int) -> 
 def open_readable(folder_fd: int | None, name: bytes, status: os.stat_result) -> Iterator[int]:
     """Yield a read-only descriptor. If this user owns the entry but may not read it, allow that meanwhile."""
     mode, read_bits = stat.S_IMODE(status.st_mode), 0o500 if stat.S_ISDIR(status.st_mode) else 0o400
-    if is_unreadable := mode & read_bits != read_bits and status.st_uid == os.geteuid():
+    reads_all = os.geteuid() == 0 and credentials.CAP_DAC_OVERRIDE in credentials.EFFECTIVE
+    if is_unreadable := mode & read_bits != read_bits and status.st_uid == os.geteuid() and not reads_all:
         os.chmod(name, mode | read_bits, dir_fd=folder_fd)
     try:
         # Without O_NONBLOCK, opening a FIFO would wait for a writer.
@@ -87,10 +89,10 @@ def put_file(channel: Channel, root: str, path: str, mode: int | None, labels: d
     with suppress(FileNotFoundError):
         mode = stat.S_IMODE(os.stat(full_path).st_mode) if mode is None else mode
     name = DRAFT_PREFIX + os.urandom(8).hex().encode()
-    with open(draft := os.path.join(os.path.dirname(full_path), name), "xb") as file:
+    with open(draft := os.path.join(os.path.dirname(full_path), name), "x+b") as file:
         open_drafts.add(name)
         try:
-            _set_labels(draft, labels)
+            file_labels.replace(file.fileno(), labels)
             channel.send({})
             while chunk := channel.receive()[1]:
                 file.write(chunk)
@@ -99,8 +101,7 @@ def put_file(channel: Channel, root: str, path: str, mode: int | None, labels: d
             os.fsync(file.fileno())  # Otherwise a power cut could leave an empty file for the old one.
             with write_lock:
                 if is_in_place:  # As a command would write, so that a process with it open sees the change.
-                    shutil.copyfile(draft, full_path)
-                    _set_labels(full_path, labels)
+                    _overwrite(full_path, file, labels)
                     os.unlink(draft)
                 else:
                     os.replace(draft, full_path)
@@ -110,6 +111,16 @@ def put_file(channel: Channel, root: str, path: str, mode: int | None, labels: d
         finally:
             open_drafts.remove(name)
         channel.send({"entry": describe_entry(full_path, os.fstat(file.fileno()))})
+
+
+def _overwrite(full_path: bytes, draft: BinaryIO, labels: dict[str, str]) -> None:
+    """Copy the draft's content into an existing file. If root was named as the writer, it gets the file."""
+    with open(full_path, "wb") as file:
+        if (account := accounts.current()) and account.name and account.uid == 0:
+            os.fchown(file.fileno(), 0, account.gid)
+        draft.seek(0)
+        shutil.copyfileobj(draft, file, CHUNK_BYTES)
+        file_labels.replace(file.fileno(), labels)
 
 
 def put_link(channel: Channel, root: str, path: str, target: str) -> None:
@@ -162,12 +173,18 @@ def remove_folder(full_path: bytes) -> None:
 
 
 def home_folder() -> bytes:
-    """Return the path of the workspace, preferring its alias if the pod has one."""
+    """Return the home of the user for whom this thread acts. The default user's is the workspace's alias."""
+    if (account := accounts.current()) and account.home:
+        return os.fsencode(account.home)
+    return _workspace_alias()
+
+
+def _workspace_alias() -> bytes:
     return os.environb.get(b"WORKSPACE_ALIAS") or os.environb[b"WORKSPACE"]
 
 
 def expand_path(path: bytes) -> bytes:
-    """Return the absolute path, with the workspace as `~` and as cwd. Symlinks before a `..` are resolved."""
+    """Return the absolute path, with the user's home as `~` and as cwd. Symlinks before `..` are resolved."""
     if path == b"~" or path.startswith(b"~/"):
         path = b"." + path[1:]
     before, separator, after = os.path.join(home_folder(), path, b"").rpartition(b"/../")
@@ -177,7 +194,7 @@ def expand_path(path: bytes) -> bytes:
 
 
 def expand_quoted(path: str) -> bytes:
-    """Return the absolute path for a percent-encoded one, with the workspace as `~` and as cwd."""
+    """Return the absolute path for a percent-encoded one, with the user's home as `~` and as cwd."""
     return expand_path(unquote_to_bytes(path))
 
 
@@ -186,25 +203,10 @@ def resolve_removable(path: str) -> bytes:
     full_path = expand_quoted(path)
     if not os.path.islink(full_path) and any(
         (os.path.realpath(workspace) + b"/").startswith(os.path.realpath(full_path).rstrip(b"/") + b"/")
-        for workspace in (home_folder(), os.environb[b"WORKSPACE"])
+        for workspace in (_workspace_alias(), os.environb[b"WORKSPACE"])
     ):
         raise CallError("invalid", "The workspace itself cannot be moved or deleted.")
     return full_path
-
-
-def list_label_names(full_path: bytes) -> list[str]:
-    """Return the names of the extended attributes that hold the file's labels, with their prefix."""
-    with suppress(OSError, AttributeError):  # Not every disk has extended attributes, nor every system.
-        return [name for name in os.listxattr(full_path) if name.startswith(LABEL_PREFIX)]
-    return []
-
-
-def _set_labels(full_path: bytes, labels: dict[str, str]) -> None:
-    """Replace all of the file's labels, which are stored as extended attributes."""
-    for name in list_label_names(full_path):
-        os.removexattr(full_path, name)
-    for label, value in labels.items():
-        os.setxattr(full_path, LABEL_PREFIX + label, value.encode())
 
 
 def _read_unsized(descriptor: int) -> bytes:

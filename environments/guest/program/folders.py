@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from urllib.parse import quote
 
-from . import files
+from . import accounts, files, labels
 from .channel import Channel
 from .wire import CallError, JsonObject
 
@@ -57,11 +57,12 @@ def make_folder(channel: Channel, path: str) -> None:
 def describe_details(full_path: bytes) -> JsonObject:
     """Return a file's entry with its path, labels, owner and group, and a symlink's resolved target."""
     status = os.lstat(full_path)
+    owner, group = accounts.name_owner(status.st_uid, status.st_gid)
     details = files.describe_entry(full_path, status) | {
         "path": quote(full_path),
-        "labels": _read_labels(full_path),
-        "owner": _owner_name(status.st_uid, os.geteuid()),
-        "group": _owner_name(status.st_gid, os.getegid()),
+        "labels": labels.read(full_path),
+        "owner": quote(os.fsencode(owner)),
+        "group": quote(os.fsencode(group)),
     }
     if stat.S_ISLNK(status.st_mode):
         details["target"] = quote(os.path.realpath(full_path))
@@ -77,18 +78,3 @@ def _walk(folder: bytes, depth: int) -> Iterator[JsonObject]:
             yield (details := describe_details(full_path := os.path.join(folder, name)))
             if depth > 1 and details["type"] == "folder":
                 yield from _walk(full_path, depth - 1)
-
-
-def _read_labels(full_path: bytes) -> dict[str, str]:
-    """Return the file's labels from its extended attributes, with names and values percent-encoded."""
-    return {
-        quote(os.fsencode(name.removeprefix(files.LABEL_PREFIX))): quote(os.getxattr(full_path, name))
-        for name in files.list_label_names(full_path)
-    }
-
-
-def _owner_name(owner_id: int, guest_id: int) -> str:
-    """Name a uid or gid "root", "user" or by number. Looking it up would need the image's C library."""
-    if owner_id == 0:
-        return "root"
-    return "user" if owner_id == guest_id else str(owner_id)

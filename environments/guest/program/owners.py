@@ -1,6 +1,5 @@
-"""Lets a helper pod that starts as root act as the owner of its workspace."""
+"""Lets a helper pod or a restore that starts as root act as the owner of its workspace."""
 
-import ctypes
 import os
 
 PR_SET_KEEPCAPS = 8
@@ -15,13 +14,20 @@ def become_workspace_owner() -> None:
     Call this before a thread is started, since each thread has its own capabilities. Raises OSError.
     """
     status = os.stat(os.environ["WORKSPACE"])
-    if os.geteuid() != 0 or status.st_uid == 0:
+    become(status.st_uid, status.st_gid)
+
+
+def become(uid: int, gid: int) -> None:
+    """Change from root to that user, but keep root's rights to files. Any other process stays as it is."""
+    if os.geteuid() != 0 or uid == 0:
         return
+    import ctypes  # Imported late, since every guest loads this module.
+
     libc = ctypes.CDLL(None, use_errno=True)
     libc.prctl(PR_SET_KEEPCAPS, ctypes.c_ulong(1))
     try:
-        os.setgid(status.st_gid)
-        os.setuid(status.st_uid)
+        os.setgid(gid)
+        os.setuid(uid)
     except PermissionError:  # Without user namespaces, the helper of a root session may only read and remove.
         return
     header = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0)

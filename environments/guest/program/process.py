@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from . import process_limit, procfs
+from . import process_limit, procfs, spawning
+from .accounts import Account
 from .clock import clock
 from .output import OutputBuffer
 from .server import start_thread
 from .wire import CHUNK_BYTES, CallError, JsonObject
 
-SHELL = "/bin/sh"  # By its full path, since a caller may have changed $PATH.
 MAX_PIPE_BYTES = 2**20
 READ_BYTES = 2**16
 # How long a job's output may still come after its exit, as through `exec > >(tee log)`.
@@ -39,6 +39,7 @@ class ProcessSpec(NamedTuple):
     limit: int
     timeout_s: float | None
     size: list[int] | None
+    user: str = ""
 
 
 class ManagedProcess:
@@ -56,7 +57,9 @@ class ManagedProcess:
         self._write_error: CallError | None = None
         self._listeners: dict[object, list[int]] = {}
 
-    def start(self, env: dict[str, str], cwd: str, stdin: bytes | None, timeout_s: float | None) -> None:
+    def start(
+        self, account: Account, env: dict[str, str], cwd: str, stdin: bytes | None, timeout_s: float | None
+    ) -> None:
         """Spawn the process, and the threads that feed and supervise it. A failure is recorded in `ending`.
 
         `stdin` is its whole input. With None, or on a terminal with an empty `stdin`, the input stays open.
@@ -64,7 +67,7 @@ class ManagedProcess:
         prior_ooms = procfs.count_oom_kills()
         try:
             with process_limit.original_soft_limit():
-                child, pipes = self._spawn(env | {procfs.MARKER_VARIABLE: self.id}, cwd)
+                child, pipes = self._spawn(account, env | {procfs.MARKER_VARIABLE: self.id}, cwd)
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             filename = getattr(error, "filename", None) or self.argv[0]
             reason = getattr(error, "strerror", None) or error
@@ -194,7 +197,9 @@ class ManagedProcess:
             raise CallError("conflict", "The process's input is closed.")
         return self._stdin_fd
 
-    def _spawn(self, env: dict[str, str], cwd: str) -> tuple[subprocess.Popen[bytes], Pipes]:
+    def _spawn(
+        self, account: Account, env: dict[str, str], cwd: str
+    ) -> tuple[subprocess.Popen[bytes], Pipes]:
         """Start the child on a pty or on pipes, and return it with the buffer for each output descriptor."""
         if self.size:
             master, slave = os.openpty()
@@ -204,17 +209,7 @@ class ManagedProcess:
             stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
             guest_fds, child_fds = [stdin[1], stdout[0], stderr[0]], [stdin[0], stdout[1], stderr[1]]
         try:
-            child = subprocess.Popen(
-                self.argv,
-                executable=SHELL if self.argv[0] == "sh" and os.path.exists(SHELL) else None,
-                stdin=child_fds[0],
-                stdout=child_fds[1],
-                stderr=child_fds[2],
-                env=env,
-                cwd=cwd,
-                start_new_session=True,
-                preexec_fn=_set_controlling_terminal if self.size else None,
-            )
+            child = spawning.spawn(account, self.argv, env, cwd, child_fds, has_terminal=bool(self.size))
         except BaseException:
             _close_all(guest_fds)
             raise
@@ -318,10 +313,6 @@ def _poll(descriptors: list[int], wait_s: float, event: int = select.POLLIN) -> 
     for descriptor in descriptors:
         poll.register(descriptor, event)
     return [descriptor for descriptor, _ in poll.poll(min(wait_s, 3600) * 1000)]
-
-
-def _set_controlling_terminal() -> None:
-    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
 def _set_size(terminal: int, size: list[int]) -> None:

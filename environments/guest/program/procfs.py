@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from .credentials import as_owner_of
+
 # Holds a command's id. All that the command starts inherits it, so that a daemon can be traced back.
 MARKER_VARIABLE = "KIMO_PROCESS"
 OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
@@ -69,10 +71,10 @@ def list_open_files(*, whole_pod: bool) -> set[str]:
     names: set[str] = set()
     namespace = _read_link("/proc/self/ns/mnt") if whole_pod else None
     for process in _find_with_descendants(
-        lambda each: _is_marked(each) or _read_link(f"/proc/{each.pid}/ns/mnt") == namespace
+        lambda each: _is_marked(each) or _mount_namespace(each.pid) == namespace
     ):
         folder = f"/proc/{process.pid}/fd"
-        with suppress(OSError):
+        with suppress(OSError), as_owner_of(process.pid):
             names |= {_read_link(f"{folder}/{number}") for number in os.listdir(folder)}
     return names
 
@@ -159,7 +161,13 @@ def _read_stat(pid: int) -> ProcStat | None:
 
 
 def _environ(pid: int) -> bytes:
-    return _read_file(f"/proc/{pid}/environ")
+    with as_owner_of(pid):
+        return _read_file(f"/proc/{pid}/environ")
+
+
+def _mount_namespace(pid: int) -> str:
+    with as_owner_of(pid):
+        return _read_link(f"/proc/{pid}/ns/mnt")
 
 
 def _read_link(path: str) -> str:

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 
-from . import memory_guard, process_limit, server
+from . import accounts, memory_guard, process_limit, server
 from .calls import GuestCalls
 
 
@@ -22,6 +22,7 @@ def stay() -> None:
         listener = socket.create_server((settings["host"], settings["port"]), family=family, backlog=1024)
     except OSError as error:
         sys.exit(0 if error.errno == errno.EADDRINUSE else str(error))  # In use: a guest already runs.
+    accounts.claim_workspace()
     _daemonize()
     process_limit.raise_soft_limit()
     memory_guard.start_if_needed()

@@ -1,7 +1,7 @@
 """The init container that waits for Kimo to send a snapshot, restores it into the workspace, and exits.
 
 The tree is assembled in a draft folder, so an interrupted transfer leaves no partial file. Files that the
-workspace already has are kept.
+workspace already has are kept. Other users keep their files only in a pod that can have such users.
 """
 
 import os
@@ -12,10 +12,10 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from . import files, server, sparse
+from . import accounts, files, labels, owners, server, sparse
 from .channel import Channel
 from .wire import HARD_LINK, CallError
 
@@ -26,9 +26,20 @@ NEW_FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _transfer_lock = threading.Lock()
 
 
+class Attributes(NamedTuple):
+    """What a file or a folder is given once it is complete."""
+
+    mode: int
+    modified_ns: int
+    owner: list[int] | None = None
+    labels: dict[str, str] | None = None
+
+
 def main(subfolder: str = "") -> None:
     """Accept connections until one has filled the workspace, or its `subfolder`, and exit the process."""
     listener, token = server.listen_on_pod_port()
+    accounts.claim_workspace()
+    owners.become(*accounts.DEFAULT_IDS)
     os.makedirs(folder := os.fsencode(os.path.join(os.environ["WORKSPACE"], subfolder)), exist_ok=True)
     while True:
         server.start_thread(_handle_transfer, listener.accept()[0], token, folder)
@@ -125,7 +136,7 @@ def _write_tree(reader: TreeReader, tree: bytes, hard_links: bytes) -> None:
 
     A file with several names is also linked into `hard_links` by number, where its other names find it.
     """
-    open_folders = [(os.open(tree, FOLDER_FLAGS), 0o700, 0)]
+    open_folders = [(os.open(tree, FOLDER_FLAGS), Attributes(0o700, 0))]
 
     def close_down_to(depth: int) -> None:
         """Finish the deepest open folders, until only `depth` of them are open."""
@@ -135,14 +146,18 @@ def _write_tree(reader: TreeReader, tree: bytes, hard_links: bytes) -> None:
     try:
         for entry in reader.read_entries():
             depth, quoted_name, kind, mode, modified_ns, size, target, link_number, *optional = entry
+            attributes = Attributes(mode, modified_ns, *optional[1:3])
             close_down_to(depth + 1)
             folder, name = open_folders[depth][0], unquote_to_bytes(quoted_name)
             if kind == "folder":
                 os.mkdir(name, dir_fd=folder)
-                open_folders.append((os.open(name, FOLDER_FLAGS, dir_fd=folder), mode, modified_ns))
+                open_folders.append((os.open(name, FOLDER_FLAGS, dir_fd=folder), attributes))
             elif kind == "link":
                 os.symlink(unquote_to_bytes(target), name, dir_fd=folder)
                 os.utime(name, ns=(modified_ns, modified_ns), dir_fd=folder, follow_symlinks=False)
+                if attributes.owner and accounts.DECLARED_IDS:
+                    with suppress(OSError):
+                        os.chown(name, *attributes.owner, dir_fd=folder, follow_symlinks=False)
             elif kind == HARD_LINK:
                 os.link(b"%s/%d" % (hard_links, link_number), name, dst_dir_fd=folder)
             else:
@@ -150,7 +165,7 @@ def _write_tree(reader: TreeReader, tree: bytes, hard_links: bytes) -> None:
                 try:
                     _write_content(file_fd, reader, size, optional[0] if optional else [])
                 finally:
-                    _finish_entry(file_fd, mode, modified_ns)
+                    _finish_entry(file_fd, attributes)
                 if link_number:
                     os.link(name, b"%s/%d" % (hard_links, link_number), src_dir_fd=folder)
     finally:
@@ -168,9 +183,19 @@ def _write_content(file_fd: int, reader: TreeReader, size: int, holes: list[spar
                 chunk = chunk[os.write(file_fd, chunk) :]
 
 
-def _finish_entry(descriptor: int, mode: int, modified_ns: int) -> None:
-    """Set the modification time and mode of an open file or folder, and close it."""
-    os.utime(descriptor, ns=(modified_ns, modified_ns))
+def _finish_entry(descriptor: int, attributes: Attributes) -> None:
+    """Give an open file or folder its labels, owner, modification time and mode, and close it.
+
+    Another user's file is never setuid or setgid, since a workload may have forged the snapshot.
+    """
+    mode = attributes.mode
+    labels.restore(descriptor, attributes.labels or {})
+    if attributes.owner and stat.S_ISREG(os.fstat(descriptor).st_mode):
+        mode &= ~(stat.S_ISUID | stat.S_ISGID)
+    if attributes.owner and accounts.DECLARED_IDS:
+        with suppress(OSError):  # This pod has no such id, so the file stays the default user's.
+            os.fchown(descriptor, attributes.owner[0], attributes.owner[1])
+    os.utime(descriptor, ns=(attributes.modified_ns, attributes.modified_ns))
     os.fchmod(descriptor, mode)
     os.close(descriptor)
 

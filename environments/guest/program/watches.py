@@ -135,6 +135,7 @@ class FolderWatch:
         elif name and watch_id in self._folders and (kind := CHANGE_KINDS.get(mask & ~IS_FOLDER)):
             self._queue_change(kind, full_path := os.path.join(self._folders[watch_id], name))
             if mask & MOVED_TO and cookie == self._upload_cookie:  # An upload's draft was renamed.
+                self._queue_change("chmod", full_path)  # These two were done to it under its draft's name.
                 self._queue_change("write", full_path)
             if mask & IS_FOLDER and self._recursive:
                 self._update_subfolder(kind, full_path)

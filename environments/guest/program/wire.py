@@ -39,7 +39,7 @@ JsonObject = dict[str, Any]
 
 
 class CallError(Exception):
-    """An error reply. Its code is invalid, not_found, conflict, exists, full, busy or unknown_process."""
+    """An error reply. Its code is invalid, or one of `channel.ERROR_CLASSES` on Kimo's side."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)

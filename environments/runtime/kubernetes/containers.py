@@ -10,6 +10,8 @@ from environments.runtime.spec import (
     ALIAS_VARIABLE,
     DEBUG_FOLDER,
     DEBUG_VARIABLE,
+    DEFAULT_PATH,
+    DEFAULT_USER_VARIABLE,
     FILES_FOLDER,
     FILES_VARIABLE,
     MAIN,
@@ -51,11 +53,13 @@ SECRET_FILE_KEY = "secret-file"
 FROZEN_CPU = "10m"  # The least that the kernel can keep to: 1 ms in each 100.
 SCRATCH, STORE, DEBUG, ACCOUNT, TOOLS = "scratch", "store", "debug", "account", "tools"
 PRE_STOP = Path(__file__).with_name("pre_stop.sh").read_text()
+START_AS_USER = Path(__file__).with_name("start_as_user.sh").read_text()
 # The hook checks ten times a second, and keeps shells stopped for half of the grace at most.
 PRE_STOP_CHECKS_PER_GRACE_S = 5
 FILES_MOUNT = {"name": "files", "mountPath": FILES_FOLDER, "readOnly": True}
 DEBUG_MOUNT = {"name": DEBUG, "mountPath": DEBUG_FOLDER}
 PASSWD_MOUNT = {"name": ACCOUNT, "mountPath": "/etc/passwd", "subPath": "passwd", "readOnly": True}
+ACCOUNT_MOUNT = {"name": ACCOUNT, "mountPath": "/kimo/account", "readOnly": True}
 
 
 def container_name(service: str) -> str:
@@ -127,7 +131,8 @@ def secret_files(spec: PodSpec) -> dict[str, bytes]:
 
 def container(spec: PodSpec, program: ProgramSpec) -> Manifest:
     """Return the manifest of the container that runs the pod's main command or one of its services."""
-    is_main = not program.name
+    is_main, user = not program.name, users.main_account(spec)
+    starts_as_root = bool(is_main and user and user[0] and users.declared_user(spec))
     paths = {mount.variable: mount.folder for mount in spec.mounts}
     mounts = [volume_mount(mount) for mount in spec.mounts]
     if spec.scratch is not None:
@@ -148,21 +153,23 @@ def container(spec: PodSpec, program: ProgramSpec) -> Manifest:
     if is_main and spec.allows_debugging:
         mounts.append(DEBUG_MOUNT | {"readOnly": True})
     if program.image == spec.image and needs_account(spec):
-        mounts.append(PASSWD_MOUNT)
+        mounts.append(ACCOUNT_MOUNT if starts_as_root else PASSWD_MOUNT)
     for folder, copy in kept_folders(spec, program).items():
         mounts.append({"name": STORE, "mountPath": folder, "subPath": f"{spec.image_volumes}/{copy}"})
     # A plain variable would hide a secret of the same name.
     plain = {"HOST": "0.0.0.0", "HOME": home, **program.env}.items()
     env = {name: value for name, value in plain if name not in (spec.secret_env or {})}
     env |= spec.port_variables(program, spec.port_numbers) | paths
-    manifest = base(
-        spec, container_name(program.name), program.image, program.command, env, _capabilities(spec)
-    )
+    env |= {DEFAULT_USER_VARIABLE: users.declared_user(spec)} if starts_as_root else {}
+    command = _start_as_user(spec) if starts_as_root else program.command
+    manifest = base(spec, container_name(program.name), program.image, command, env, _capabilities(spec))
     if spec.own_users and not spec.is_helper:
         manifest["securityContext"]["allowPrivilegeEscalation"] = True
     if spec.is_builder:  # The container runtimes' own AppArmor profile forbids every mount.
         manifest["securityContext"]["appArmorProfile"] = {"type": "Unconfined"}
-    if spec.own_users and program.user is not None:
+    if starts_as_root:
+        manifest = _run_as_root(manifest, spec)
+    elif spec.own_users and program.user is not None:
         manifest = run_as(manifest, (program.user, program.user))
     return manifest | drop_empty(
         {
@@ -171,7 +178,7 @@ def container(spec: PodSpec, program: ProgramSpec) -> Manifest:
             "ports": is_main and [{"containerPort": port.number} for port in spec.ports],
             "volumeMounts": mounts,
             "readinessProbe": program.probe and _probe(program.probe, spec.port_numbers),
-            "lifecycle": spec.grace_s > 1 and _pre_stop(spec.grace_s),
+            "lifecycle": spec.grace_s > 1 and _pre_stop(spec.grace_s, is_root=starts_as_root),
         }
     )
 
@@ -187,8 +194,14 @@ def init_container(spec: PodSpec, program: InitContainer) -> Manifest:
     """Return the manifest of the spec's own init container, which has the workspace and $FILES."""
     env = {"HOST": "0.0.0.0", WORKSPACE_VARIABLE: WORKSPACE_FOLDER, FILES_VARIABLE: FILES_FOLDER}
     env |= {"PORT": str(spec.port_numbers[program.port])} if program.port else {}
-    manifest = base(spec, INIT_CONTAINER, program.image, program.command, env)
-    return run_as(manifest, users.filling_account(spec)) | {
+    if program.awaited_snapshot and (declared := users.declared_user(spec)):  # It gives files their owners.
+        env[DEFAULT_USER_VARIABLE] = declared
+        manifest = base(spec, INIT_CONTAINER, program.image, program.command, env, users.FILE_CAPABILITIES)
+        manifest = _run_as_root(manifest, spec)
+    else:
+        manifest = base(spec, INIT_CONTAINER, program.image, program.command, env)
+        manifest = run_as(manifest, users.filling_account(spec))
+    return manifest | {
         "volumeMounts": [workspace_mount(spec), FILES_MOUNT],
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -254,15 +267,28 @@ def run_as(manifest: Manifest, account: tuple[int, int] | None) -> Manifest:
     return manifest | {"securityContext": manifest["securityContext"] | ids}
 
 
+def _run_as_root(manifest: Manifest, spec: PodSpec) -> Manifest:
+    """Return the container, changed to start as root, in the group of the user that it will become."""
+    return run_as(manifest, (0, users.filling_account(spec)[1]))
+
+
+def _start_as_user(spec: PodSpec) -> tuple[str, ...]:
+    """Return the arguments with which a main container that starts as root runs its command as its user."""
+    copy = f"{ACCOUNT_MOUNT['mountPath']}/passwd"
+    return ("/bin/sh", "-c", START_AS_USER, "sh", copy, "idle" if spec.is_idle else "", *spec.command)
+
+
 def _capabilities(spec: PodSpec) -> Sequence[str]:
     """Return the capabilities that root has in the pod's main command and services."""
     usual = users.FILE_CAPABILITIES if spec.is_helper else ROOT_CAPABILITIES
     return sorted({*spec.capabilities, *(usual if spec.own_users else ())})
 
 
-def _pre_stop(grace_s: int) -> Manifest:
+def _pre_stop(grace_s: int, *, is_root: bool) -> Manifest:
     """Return the hook that passes SIGTERM through shells. In an image with no `sh` it fails, harmlessly."""
-    command = ["sh", "-c", PRE_STOP, "sh", str(grace_s * PRE_STOP_CHECKS_PER_GRACE_S)]
+    # Root must not find a program that the pod's user has put into the workspace.
+    shell, script = ("/bin/sh", f"PATH={DEFAULT_PATH}\n{PRE_STOP}") if is_root else ("sh", PRE_STOP)
+    command = [shell, "-c", script, "sh", str(grace_s * PRE_STOP_CHECKS_PER_GRACE_S)]
     return {"preStop": {"exec": {"command": command}}}
 
 

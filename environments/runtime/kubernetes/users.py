@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # The meter imports this module, and has no database.
 
 # With these, root reads and removes any user's files, and becomes their owner to write beside them.
 FILE_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "SETGID", "SETUID")
+SHELLS = ("sh", "/bin/sh", "bash", "/bin/bash")
 
 
 def allows_own_users(features: "ClusterFeatures") -> bool:
@@ -49,6 +50,19 @@ def main_account(spec: PodSpec) -> tuple[int, int] | None:
 def filling_account(spec: PodSpec) -> tuple[int, int]:
     """Return the ids with which init containers fill the workspace: the main command's, if known."""
     return main_account(spec) or (USER_ID, USER_ID)
+
+
+def declared_user(spec: PodSpec) -> str:
+    """Return DEFAULT_USER_VARIABLE for the pod's containers that start as root, or "" if none may.
+
+    An exec cannot choose its user, so the main container itself must start as root, and change to the user
+    in a shell. Kimo must know that user and the command. An image that has shown its accounts has a shell.
+    """
+    if not (spec.switches_users and spec.own_users and (account := main_account(spec))):
+        return ""
+    has_shell = spec.command and (spec.command[0] in SHELLS or spec.image_passwd)
+    # The last is the pod's fsGroup.
+    return f"{account[0]}:{account[1]}:{USER_ID}" if has_shell or account[0] == 0 else ""
 
 
 def _needs_chown(spec: PodSpec) -> bool:

@@ -16,10 +16,11 @@ from datetime import UTC, datetime
 from kubernetes.utils import parse_quantity
 
 from environments.runtime.local.process_trees import send_signal
-from tests.cluster.node import images, pretend_root
+from tests.cluster.node import images, pretend_root, real_users
 from tests.cluster.node.cgroup import MemoryCgroup
 from tests.cluster.node.images import CannotStart
 from tests.cluster.node.log import Log
+from tests.cluster.node.network import dns_options
 from tests.cluster.node.sandbox import reader_of
 
 MIN_BACKOFF_S, MAX_BACKOFF_S = 10, 300
@@ -35,6 +36,16 @@ def now():
 
 def expand(text, env):
     return re.sub(r"\$\$|\$\((\w+)\)", lambda found: env.get(found[1], found[0]) if found[1] else "$", text)
+
+
+def _with_open_parents(words):
+    """Return bwrap's options with a `--dir` before each bind, whose missing parents it would make private."""
+    result = []
+    for index, word in enumerate(words):
+        if word in ("--bind", "--ro-bind", "--ro-bind-try"):
+            result += ["--dir", words[index + 2].rpartition("/")[0] or "/"]
+        result.append(word)
+    return result
 
 
 class Container:
@@ -101,9 +112,12 @@ class Container:
             self.process.kill()
 
     async def execute(self, command, *streams, is_container=False):
-        # Under a kubelet, root can use other users. Here there is one, and a seccomp filter fakes the rest.
-        many_users = pretend_root.COMMAND if "CAP_CHOWN" in self.launcher else []
-        argv = [*many_users, *self.launcher, "--", *command]
+        # Under a kubelet, root can use other users. If it is alone here, a seccomp filter fakes the rest.
+        has_one_user, shared_id = "--unshare-user" in self.launcher, real_users.shared_id(self.pod.spec)
+        prefix = pretend_root.COMMAND if has_one_user and "CAP_CHOWN" in self.launcher else []
+        if has_one_user and shared_id:
+            prefix = ["setpriv", f"--reuid={shared_id}", f"--regid={shared_id}", "--clear-groups", *prefix]
+        argv = [*prefix, *self.launcher, "--", *command]
         return await self.pod.sandbox.spawn(argv, *streams, is_container=is_container)
 
     async def _configure(self):
@@ -165,22 +179,17 @@ class Container:
                 "CreateContainerConfigError", "container has runAsNonRoot and image will run as root"
             )
         self.scratch.mkdir(exist_ok=True)
-        words = [
-            self.pod.node.bwrap,
-            "--die-with-parent",
-            "--unshare-user",
-            "--cap-drop",
-            "ALL",
-            "--clearenv",
-        ]
-        words += ["--uid", str(uid), "--gid", str(gid)]
+        self.scratch.chmod(0o1777)
+        words = [self.pod.node.bwrap, "--die-with-parent", "--cap-drop", "ALL", "--clearenv"]
+        if uid or not real_users.shared_id(self.pod.spec):
+            words += ["--unshare-user", "--uid", str(uid), "--gid", str(gid)]
         for capability in security.get("capabilities", {}).get("add", []):
             # A container runtime sets no ambient capabilities, so only root has any use of them.
             words += [] if uid else ["--cap-add", f"CAP_{capability}"]
         shared = self.pod.spec.get("shareProcessNamespace")
         words += ["--bind", "/proc", "/proc"] if shared else ["--unshare-pid", "--proc", "/proc"]
-        words += ["--dev", "/dev", "--dir", "/sys", "--bind", str(self.scratch), "/tmp", *image.mounts]
-        words += self.cgroup.mount_options(self.limit("memory"))
+        words += ["--dev", "/dev", "--dir", "/sys", "--bind", str(self.scratch), "/tmp", *self._root(image)]
+        words += [*dns_options(self.pod), *self.cgroup.mount_options(self.limit("memory"))]
         words += ["--bind", str(self.termination_log), "/dev/termination-log", *self._image_volumes(image)]
         for mount in self.spec.get("volumeMounts", []):
             source = await self._volume(mount["name"]) / mount.get("subPath", "")
@@ -188,9 +197,28 @@ class Container:
                 raise CannotStart("ContainerCreating", "The pod has been removed")
             if not source.exists():
                 source.mkdir(parents=True, exist_ok=True)
+                if real_users.changes_user(self.pod.spec):
+                    os.chown(source, real_users.FIRST_ID, -1)  # A kubelet makes it root's, in the fsGroup.
+                    source.chmod(0o2775)
             words += ["--ro-bind" if mount.get("readOnly") else "--bind", str(source), mount["mountPath"]]
+        words = _with_open_parents(words)
         words += ["--chdir", self.spec.get("workingDir", image.working_dir)]
         return words + [word for pair in self.env.items() for word in ("--setenv", *pair)]
+
+    def _root(self, image):
+        """Return bwrap's options for the image. An exec gets a new root, but may need the container's /etc."""
+        if not real_users.changes_user(self.pod.spec):
+            return image.mounts
+        (etc := self.pod.folder / f"etc-{self.name}").mkdir(exist_ok=True)
+        words = ["--dir", "/root", "--bind", str(etc), "/etc"]
+        for option, source, target in zip(*[iter(image.mounts)] * 3, strict=True):
+            if target in ("/etc/passwd", "/etc/group"):
+                shutil.copy(source, etc)
+            else:
+                words += [option, source, target]
+        for path in (etc, *etc.iterdir()):
+            os.chown(path, real_users.FIRST_ID, real_users.FIRST_ID)
+        return words
 
     def _image_volumes(self, image):
         """Yield bwrap's options for each VOLUME that the pod does not mount, laid out as containerd does."""

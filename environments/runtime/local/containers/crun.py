@@ -38,7 +38,7 @@ class CrunContainer:
         config.touch(0o600)
         oci_config = oci.build_config(container)
         config.write_bytes(msgspec.json.encode(oci_config))
-        self._process_config = oci_config["process"]
+        self._process_config = oci.exec_config(container)
         self._crun_process = await asyncio.create_subprocess_exec(
             *(*self._crun, f"--log={log}", "--log-format=json"),
             *("run", "--keep", f"--bundle={self._bundle}", f"--pid-file={pid_file}", self._name),

@@ -9,7 +9,7 @@ from typing import Any
 from environments.runtime.local.containers import syscalls
 from environments.runtime.local.containers.accounts import Account
 from environments.runtime.local.engine import MAX_PROCESSES, Bind
-from environments.runtime.spec import ROOT_CAPABILITIES, PodSpec
+from environments.runtime.spec import DEFAULT_USER_VARIABLE, ROOT_CAPABILITIES, PodSpec
 
 Json = dict[str, Any]
 
@@ -62,7 +62,7 @@ def build_config(container: ContainerSpec) -> Json:
     return {
         "ociVersion": "1.0.2",
         "root": {"path": container.root},
-        "process": _process_config(container),
+        "process": exec_config(container) if _restores_snapshot(container) else _process_config(container),
         "mounts": _mounts_config(container),
         "linux": {
             "namespaces": [*namespaces, {"type": "pid"}, {"type": "mount"}],
@@ -72,6 +72,27 @@ def build_config(container: ContainerSpec) -> Json:
             "seccomp": _seccomp_config(container),
         },
     }
+
+
+def exec_config(container: ContainerSpec) -> Json:
+    """Return the `process` of an exec in the container. It is root's if the pod is to switch users."""
+    process, account = _process_config(container), container.account
+    if not (container.spec.switches_users and container.has_many_users):
+        return process
+    env = container.env | {DEFAULT_USER_VARIABLE: f"{account.uid}:{account.gid}"}
+    env |= {"KIMO_KEEPS_AMBIENT": "1"} if process["capabilities"]["ambient"] else {}
+    held = dict.fromkeys(("effective", "permitted"), process["capabilities"]["bounding"])
+    return process | {
+        "env": [f"{name}={value}" for name, value in env.items()],
+        "user": {"uid": 0, "gid": 0, "umask": 0o022},
+        "capabilities": process["capabilities"] | held,
+    }
+
+
+def _restores_snapshot(container: ContainerSpec) -> bool:
+    """Return whether this is the init container that receives a snapshot, and gives files their owners."""
+    init = container.spec.init_container
+    return bool(init and init.awaited_snapshot and container.command[-len(init.command) :] == init.command)
 
 
 def _process_config(container: ContainerSpec) -> Json:
