@@ -94,7 +94,11 @@ class Exchange:
         scope = self.admission.scope if self.admission else None
         user = scope.proven_name if scope else ""
         head = self.request.encode_head(
-            self.client.peer, self.state.scheme, trusted=target is None, user=user
+            self.client.peer,
+            self.state.scheme,
+            trusted=target is None,
+            user=user,
+            host_mask=target.host_mask if target else b"",
         )
         upstream.start_request(self, head)
 

@@ -111,7 +111,9 @@ class Request:
         pairs = (cookie.strip().partition("=") for cookie in cookies)
         return [(name, value) for name, _, value in pairs if name in (LOGIN_COOKIE, CROSS_SITE_COOKIE)]
 
-    def encode_head(self, peer: bytes, scheme: bytes, *, trusted: bool, user: str = "") -> bytes:
+    def encode_head(
+        self, peer: bytes, scheme: bytes, *, trusted: bool, user: str = "", host_mask: bytes = b""
+    ) -> bytes:
         """Return the head to send upstream. Only a trusted upstream gets Kimo's cookies and API keys."""
         managed, extra = self.managed, _encode_user(user) if user else b""
         if cookie := managed.get(b"cookie"):
@@ -135,10 +137,11 @@ class Request:
                 extra += b"%b: %b\r\n" % (TRAFFIC_TOKEN_HEADER, token)
         if b"x-forwarded-for" in managed:
             peer = b"%b, %b" % (managed[b"x-forwarded-for"], peer)
+        host = host_mask.replace(b"${PORT}", self.host.partition(b"-")[0]) if host_mask else self.host
         return (
             b"%b %b HTTP/1.1\r\nHost: %b\r\n%b%b"
             b"X-Forwarded-For: %b\r\nX-Forwarded-Host: %b\r\nX-Forwarded-Proto: %b\r\n\r\n"
-        ) % (self.method, self.url, self.host, self.plain_lines, extra, peer, self.host, scheme)
+        ) % (self.method, self.url, host, self.plain_lines, extra, peer, self.host, scheme)
 
     def encode_without_upgrade(self) -> bytes:
         """Return the head as the client sent it, less its Upgrade header."""

@@ -73,6 +73,7 @@ class RouteTarget:
     quiet_paths: frozenset[str] = frozenset()
     reports_idleness: bool = False
     """Whether the app says when it is in use, so that its pages' background requests are not activity."""
+    host_mask: bytes = b""
 
     @property
     def routing(self) -> Routing[Any]:
@@ -145,4 +146,5 @@ def _build_target(row: Workload | None, port_name: str) -> RouteTarget | None:
         timer=route.timer,
         quiet_paths=http.quiet_paths,
         reports_idleness=route.reads_idle_paths and http.reports_idleness,
+        host_mask=route.host_mask.encode(),
     )

@@ -44,6 +44,8 @@ class Route(NamedTuple):
     """Whether the kind asks a template's `idle_paths` before it suspends a workload."""
     guest: Guest | None = None
     """It relays connections to ports that the template does not declare."""
+    host_mask: str = ""
+    """For a port asked for by number, the Host header to send it, with ${PORT} for that number."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -399,6 +399,29 @@ def test_a_sandbox_can_go_without_the_internet(stack, api, sandbox):
         Sandbox.create(api.template()["name"], allow_internet_access=True)
 
 
+@only_local
+def test_a_port_gets_the_masked_host_and_not_the_traffic_token(stack, api):
+    sandbox = Sandbox.create(
+        network={"mask_request_host": "localhost:${PORT}", "allow_public_traffic": False}
+    )
+    echo = (
+        "def do_GET(self): self.send_response(200); self.end_headers(); self.wfile.write(bytes(self.headers))"
+    )
+    serve = f"from http.server import *\nclass Echo(BaseHTTPRequestHandler):\n {echo}\n"
+    sandbox.files.write("echo.py", f"{serve}HTTPServer(('', {(port := free_port())}), Echo).serve_forever()")
+    sandbox.commands.run("python3 -S echo.py", background=True)
+    token = {"E2B-Traffic-Access-Token": sandbox.traffic_access_token}
+
+    eventually(lambda: request_port(stack, sandbox, port, headers=token).is_success)
+    headers = request_port(stack, sandbox, port, headers=token).text
+
+    assert (headers.splitlines()[0], "token" in headers.lower()) == (f"Host: localhost:{port}", False)
+    as_access = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox.traffic_access_token}
+    assert stack.http.get(f"{stack.origin}/e2b/sandbox/health", headers=as_access).status_code == 401
+    with pytest.raises(e2b.SandboxException, match="Must be a host"):
+        Sandbox.create(network={"mask_request_host": "a\r\nInjected: b"})
+
+
 def test_a_port_number_reaches_a_templates_port_and_never_its_service(stack, api):
     port = free_port()
     service = {"name": "db", "command": f"exec python3 -S -m http.server {port}"}

@@ -71,6 +71,12 @@ class NetworkUpdateInput(NetworkRulesInput):
 class NetworkInput(NetworkRulesInput):
     allowPublicTraffic = serializers.BooleanField(default=True)
     exposeLocalhostPorts = serializers.BooleanField(default=True)
+    maskRequestHost = serializers.RegexField(
+        r"\A([A-Za-z0-9._:\[\]-]|\$\{PORT\})+\Z",
+        max_length=255,
+        required=False,
+        error_messages={"invalid": "Must be a host, such as localhost:${PORT}."},
+    )
 
     def validate_exposeLocalhostPorts(self, is_exposed: bool) -> bool:
         if not is_exposed:

@@ -6,6 +6,7 @@ A sandbox has the id of its first session. After a long pause, a later session c
 from typing import Any
 
 from django.db.models import Q
+from django.db.models.functions import Coalesce
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from django.utils import timezone
 from rest_framework.request import Request
@@ -52,7 +53,8 @@ class SandboxViewSet(ControlViewSet):
         if "metadata" in query:
             rows = rows.filter(metadata__contains=query["metadata"])
         if "startedAfter" in query:
-            rows = rows.filter(created_at__gte=query["startedAfter"])
+            started = rows.alias(since=Coalesce("started_at", "created_at"))
+            rows = started.filter(since__gte=query["startedAfter"])
         if name := query.get("template"):
             rows = rows.filter(Q(template__name=names.to_kimo_name(name)) | Q(snapshot_id=name))
         return self.paginate(rows, query, dump_sandbox)
@@ -161,6 +163,7 @@ class SandboxViewSet(ControlViewSet):
             idle_timeout_s=MAX_LIFETIME_S,
             public=body["network"]["allowPublicTraffic"],
             **network.to_columns(template, body["network"], body["allow_internet_access"]),
+            host_mask=body["network"].get("maskRequestHost", ""),
             token_key_ids=[self.key.pk],
             **body["size"],
             **body["pause_policy"],

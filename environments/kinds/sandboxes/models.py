@@ -111,6 +111,8 @@ class Session(SecretVariables, PausePolicy, ExecTarget):
     preemptible = models.BooleanField(default=False)
     public = models.BooleanField(default=False)
     """Whether its ports can be reached without a key or a login."""
+    host_mask = models.CharField(max_length=255, blank=True, default="", db_default="")
+    """The Host header that a port asked for by number gets, in which ${PORT} stands for that number."""
     offline = models.BooleanField(default=False)
     """Whether it has no network egress, whatever its template allows."""
     egress = models.JSONField(null=True)

@@ -14,7 +14,7 @@ from kimo.core.errors import Invalid, InvalidTransition, TryAgainSoon
 from projects.models import Project
 
 INHERITED = (
-    *("tier", "volume_id", "env", "metadata", "public", "offline"),
+    *("tier", "volume_id", "env", "metadata", "public", "host_mask", "offline"),
     *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "final_snapshot"),
     *("egress", "volume_mounts", "on_timeout", "auto_resume_s", "paused_retention_s", "token_key_ids"),
 )
