@@ -94,17 +94,18 @@ def make_folder(channel: Channel, root: str, path: str, with_parents: bool, attr
     except FileExistsError:
         raise CallError("exists", "The path already exists.") from None
     try:
-        _set_attributes(full_path, **attributes)
+        _set_attributes(root, full_path, **attributes)
     except CallError:
         if is_new:
-            os.rmdir(full_path)
+            with accounts.acting_as(accounts.find("")):
+                os.rmdir(full_path)
         raise
     channel.send(_describe(full_path, path))
 
 
 def set_attributes(channel: Channel, root: str, path: str, attributes: JsonObject) -> None:
     """Change an entry's owner, group or mode, and send its status."""
-    _set_attributes(full_path := volumes.resolve(root, path), **attributes)
+    _set_attributes(root, full_path := volumes.resolve(root, path), **attributes)
     channel.send(_describe(full_path, path))
 
 
@@ -119,14 +120,14 @@ def publish(
     try:
         full_path = volumes.resolve(root, path)
         if attributes["mode"] is None and os.path.isfile(full_path):
-            attributes["mode"] = stat.S_IMODE(os.stat(full_path).st_mode)
-        _set_attributes(source, **attributes)
-        with files.write_lock:
+            attributes["mode"] = os.stat(full_path).st_mode & 0o777
+        _set_attributes(root, source, **attributes)
+        with files.write_lock, accounts.acting_as(accounts.find("")):
             if not replace and os.path.lexists(full_path):
                 raise CallError("exists", "The path already exists.")
             os.replace(source, full_path)
     finally:
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError), accounts.acting_as(accounts.find("")):
             os.unlink(source)
     channel.send(_describe(full_path, path))
 
@@ -141,7 +142,25 @@ class VolumeCalls:
     publish_in_volume = staticmethod(publish)
 
 
-def _set_attributes(full_path: bytes, uid: int | None, gid: int | None, mode: int | None) -> None:
+def _set_attributes(root: str, full_path: bytes, **attributes: int | None) -> None:
+    """Set the attributes of the volume's entry. Raises if a symlink has meanwhile been put in its path.
+
+    This may run as root beside the workload, so the entry is opened first, and checked and changed as that.
+    """
+    if not accounts.CAN_SWITCH:
+        _change(full_path, **attributes)
+        return
+    pinned = b"/proc/self/fd/%d" % (descriptor := os.open(full_path, os.O_PATH | os.O_NOFOLLOW))
+    try:
+        is_inside = (os.readlink(pinned) + b"/").startswith(volumes.resolve(root, "") + b"/")
+        if not is_inside or stat.S_ISLNK(os.fstat(descriptor).st_mode):
+            raise CallError("invalid", "A link leads out of the volume.")
+        _change(pinned, **attributes)
+    finally:
+        os.close(descriptor)
+
+
+def _change(full_path: bytes, uid: int | None, gid: int | None, mode: int | None) -> None:
     """Set those of the attributes that are given. Raises if the pod may not give files to that owner."""
     status = os.stat(full_path)
     owner = (status.st_uid if uid is None else uid, status.st_gid if gid is None else gid)
