@@ -1,7 +1,7 @@
 from typing import Any
 
 from django.shortcuts import get_object_or_404
-from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -16,7 +16,6 @@ from kimo.core.api.fields import ChoiceField, Filters, Input, NameField, OrNullF
 from projects.views import ResourceViewSet
 
 MAX_SIZE_GIB = 16384
-WITHOUT_ROOT = extend_schema(parameters=[OpenApiParameter("at", exclude=True)])
 
 
 class VolumeInput(Input):
@@ -45,7 +44,6 @@ class VolumeQuery(Filters):
     name = NameField(source="name__iexact")
 
 
-@extend_schema_view(get_file=WITHOUT_ROOT, put_file=WITHOUT_ROOT, delete_file=WITHOUT_ROOT)
 class VolumeViewSet(ResourceViewSet, FilesViewSet):
     """Disks that outlive sessions, and serve one at a time. A name can stand in for an id."""
 
@@ -66,6 +64,7 @@ class VolumeViewSet(ResourceViewSet, FilesViewSet):
         return VolumeFiles(self.get_object())
 
     def _locate(self, query: dict[str, Any]) -> Location:
+        """Return the location in the volume. It has only one root, so the query's `at` is ignored."""
         return self.wake_target().locate(self.get_raw_path())
 
     @extend_schema(request=VolumeInput)

@@ -23,11 +23,6 @@ from tests.support.workspace_files import snapshot_files
 pytestmark = needs_containers
 
 
-@pytest.fixture
-def api(agent_api):
-    return agent_api
-
-
 def paths(entries):
     return [entry.path for entry in entries]
 
@@ -55,7 +50,8 @@ def check_content_calls(volume):
     assert not volume.exists("/check")
 
 
-def test_files_go_from_a_volume_to_sandboxes_and_back(stack, api):
+def test_files_go_from_a_volume_to_sandboxes_and_back(stack, agent_api):
+    api = agent_api
     data, cache = Volume.create("data"), Volume.create("cache")
     assert [(each.name, each.volume_id) for each in Volume.list()] == [
         (each.name, each.volume_id) for each in (data, cache)
@@ -128,7 +124,8 @@ def helper_pods(api, volume):
 
 @only_local
 @pytest.mark.usefixtures("many_users")
-def test_a_volume_has_owners_a_size_and_tokens_of_its_own(stack, api):
+def test_a_volume_has_owners_a_size_and_tokens_of_its_own(stack, agent_api):
+    api = agent_api
     volume, other = Volume.create("data"), Volume.create("other")
     entry = volume.write_file("/a", "text", uid=1001, gid=1002, mode=0o640)
     assert (entry.uid, entry.gid, entry.mode, volume.get_info("/").uid) == (1001, 1002, 0o640, 1000)
@@ -156,7 +153,7 @@ def test_a_volume_has_owners_a_size_and_tokens_of_its_own(stack, api):
 
 
 @only_local
-def test_the_javascript_sdk_uses_a_volume(api):
+def test_the_javascript_sdk_uses_a_volume(agent_api):
     variables = os.environ | {"NODE_PATH": str(install_from_npm("e2b@2.68.0") / "node_modules")}
     program = Path(__file__).with_name("e2b_programs") / "volumes.cjs"
     assert subprocess.check_output(["node", program], env=variables, text=True).splitlines() == [

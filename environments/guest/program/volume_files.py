@@ -185,7 +185,7 @@ def _resolve_parent(root: str, path: str) -> bytes:
 def _walk(folder: bytes, path: str, depth: int) -> Iterator[JsonObject]:
     """Yield the entries' status by name, each folder before its content, skipping what cannot be read."""
     for name in sorted(os.listdir(folder)):
-        if not name.startswith(files.DRAFT_PREFIX):
+        if name not in files.open_drafts:
             with suppress(FileNotFoundError, PermissionError):
                 full_path = os.path.join(folder, name)
                 yield (entry := _describe(full_path, f"{path}/{quote(name)}".lstrip("/")))
