@@ -62,7 +62,7 @@ def test_a_template_is_built_on_a_private_image_and_its_sandboxes_keep_their_wor
         .from_image(private_image, **build_services.login)
         .set_envs({"TEXT": ODD_TEXT, "BOTH": "$FROM_IMAGE and ${TEXT}"})
         .copy("it's $odd.txt", "notes/")
-        .set_workdir("/srv/app/web")
+        .set_workdir("/opt/app/web")
         .copy("site", "public")
         .copy("*.cfg", "/etc/app", user="root", mode=0o600)
         .run_cmd('printf %s "$BOTH" >../built && echo said in the build')
@@ -78,7 +78,7 @@ def test_a_template_is_built_on_a_private_image_and_its_sandboxes_keep_their_wor
     sandbox = Sandbox.create("my_app")
     assert output(sandbox, "wget -qO- 127.0.0.1:8000/link") == "site/index.html"
     assert output(sandbox, "pwd; echo ~ ${TEXT-unset}; cat public/deep/.hidden").splitlines() == [
-        *("/srv/app/web", "/home/user unset", "site/deep/.hidden")
+        *("/opt/app/web", "/home/user unset", "site/deep/.hidden")
     ]
     assert output(sandbox, "cat ../built") == f"yes and {ODD_TEXT}"
     assert sandbox.files.read("/tmp/text") == ODD_TEXT
@@ -98,7 +98,7 @@ def test_a_template_is_built_on_a_private_image_and_its_sandboxes_keep_their_wor
     with pytest.raises(e2b.BuildException, match="Step 2 has failed: RUN echo no; exit 3") as failure:
         Template.build(child, "child", on_build_logs=lambda each: lines.append(each.message))
     assert "\nno\n" in str(failure.value)
-    assert any(line.endswith("üin /srv/app/web") for line in lines)
+    assert any(line.endswith("üin /opt/app/web") for line in lines)
 
 
 @needs_containers
@@ -110,9 +110,10 @@ def test_a_template_on_the_default_image_needs_no_registry(stack, api, project):
     assert Template.build_in_background(template, "tools:same").build_id != first.build_id
     assert len(api.all("templates", name="tools")) == 1
 
-    child = Template().from_template("tools:v1").run_cmd("echo more >>index.html")
+    child = Template().from_template("tools:v1").run_cmd("echo more >>index.html; echo kept >/tmp/file")
     Template.build(child.set_start_cmd("touch /tmp/up", e2b.wait_for_file("/tmp/up")), "tools:v2")
     with Sandbox.create("tools:v2") as sandbox:
+        assert sandbox.files.read("/tmp/file") == "kept\n"
         assert output(sandbox, "ls /tmp/up; pwd; cat link") == "/tmp/up\n/home/user/site\nsite/index.htmlmore"
         if not stack.namespace:
             assert output(sandbox, "greet; cat /app/said") == "hello from pip\nhello from pip"

@@ -15,7 +15,7 @@ from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Template
 from environments.compat.e2b.control import ControlViewSet
 from environments.compat.e2b.inputs import PageQuery
-from environments.compat.e2b.templates import inputs, lifecycle, names, outputs, uploads
+from environments.compat.e2b.templates import inputs, lifecycle, names, outputs, upload_lifecycle
 from environments.compat.e2b.templates.models import TemplateBuild
 from kimo.core.api.deferred import DeferredResponse
 from kimo.core.db.connections import in_thread
@@ -128,15 +128,15 @@ class UploadUrlViewSet(ControlViewSet):
         """Return whether the files of that hash are there, and a URL that takes them without a key."""
         if not self.get_queryset().filter(name=name).exists():
             raise NotFound("No build of that template has been requested.")
-        query = urlencode({"signature": uploads.make_signature(self.key, files_hash)})
-        is_present = uploads.find(self.key.organization_id, files_hash) is not None
+        query = urlencode({"signature": upload_lifecycle.make_signature(self.key, files_hash)})
+        is_present = upload_lifecycle.find(self.key.organization_id, files_hash) is not None
         url = request.build_absolute_uri(f"{reverse('e2b-upload')}?{query}")
         return JsonResponse({"present": is_present, "url": url}, status=201)
 
 
 class UploadSignatureAuthentication(BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[AnonymousUser, ApiKey]:
-        return AnonymousUser(), uploads.read_signature(request.query_params.get("signature", ""))[0]
+        return AnonymousUser(), upload_lifecycle.read_signature(request.query_params.get("signature", ""))[0]
 
 
 class CopiedFilesViewSet(ControlViewSet):
@@ -144,13 +144,13 @@ class CopiedFilesViewSet(ControlViewSet):
     permission_classes = [NoProjectKeys]
 
     def upload(self, request: Request) -> DeferredResponse:
-        key, files_hash = uploads.read_signature(request.query_params["signature"])
+        key, files_hash = upload_lifecycle.read_signature(request.query_params["signature"])
         organization_id = key.organization_id
         body = request.scope["body"]  # type: ignore[attr-defined]  # DRF proxies it from the ASGIRequest.
-        uploads.check_limits(organization_id, int(request.headers.get("Content-Length") or 0))
+        upload_lifecycle.check_limits(organization_id, int(request.headers.get("Content-Length") or 0))
 
         async def store_body() -> HttpResponseBase:
-            await uploads.receive(organization_id, files_hash, body)
+            await upload_lifecycle.receive(organization_id, files_hash, body)
             return HttpResponse()
 
         return DeferredResponse(store_body, self.render_error)

@@ -10,7 +10,7 @@ from typing import Any
 
 from environments.catalog import contexts, registries
 from environments.catalog.pods import IDLE_COMMAND
-from environments.compat.e2b.templates import uploads
+from environments.compat.e2b.templates import upload_lifecycle
 from environments.compat.e2b.templates.bases import BuildBase
 from environments.compat.e2b.templates.models import CopiedFiles
 from environments.compat.e2b.templates.recipes import DEFAULT_USER, HOME, Recipe, StepScript
@@ -52,7 +52,7 @@ def write_context(path: Path, base: BuildBase, scripts: list[StepScript], copied
     The same build gives the same archive, and so the same version.
     """
     if sum(each.size_bytes for each in copied) > contexts.MAX_BYTES:
-        raise TooLarge(uploads.TOO_LARGE)
+        raise TooLarge(upload_lifecycle.TOO_LARGE)
     texts = {f"{script.name}.sh": _make_script(script) for script in scripts}
     texts[STEPS_LIBRARY.name] = STEPS_LIBRARY.read_text()
     if not base.image:

@@ -69,7 +69,12 @@ class ImageRegistryInput(serializers.Serializer):
 
 
 class BuildStartInput(SdkInput):
-    fromImage = serializers.CharField(max_length=400, default="", allow_blank=True)
+    fromImage = serializers.RegexField(
+        r"\A[A-Za-z0-9._/:@-]{1,400}\Z",
+        default="",
+        allow_blank=True,
+        error_messages={"invalid": "It is not the name of an image."},
+    )
     fromTemplate = serializers.CharField(max_length=300, default="", allow_blank=True)
     fromImageRegistry = ImageRegistryInput(default=None, allow_null=True)
     steps = serializers.ListField(child=StepInput(), max_length=MAX_STEPS, default=list)

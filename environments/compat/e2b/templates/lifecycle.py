@@ -11,7 +11,7 @@ from environments.catalog import contexts
 from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Template
 from environments.catalog.serializers import TemplateInput
-from environments.compat.e2b.templates import bases, definitions, names, recipes, uploads
+from environments.compat.e2b.templates import bases, definitions, names, recipes, upload_lifecycle
 from environments.compat.e2b.templates.models import CopiedFiles, TagAssignment, TemplateBuild
 from environments.runtime.spec import RegistryLogin
 from kimo.core.api.errors import to_invalid
@@ -120,7 +120,7 @@ def _find_uploads(organization_id: str, steps: list[recipes.SdkStep]) -> list[Co
     found = {}
     for number, step in enumerate(steps, 1):
         if step.type == "COPY" and step.files_hash not in found:
-            if not (upload := uploads.find(organization_id, step.files_hash)):
+            if not (upload := upload_lifecycle.find(organization_id, step.files_hash)):
                 raise Invalid(f"Step {number} (COPY): Its files have not been uploaded, or have expired.")
             found[step.files_hash] = upload
     return list(found.values())

@@ -1,7 +1,9 @@
 # Arguments: the working folder, the start script, the ready script, and then the command to idle with.
 [ "$HOME" != "$WORKSPACE" ] || export HOME=/home/user
-for entry in /home/user/.rootfs/* /home/user/.rootfs/.[!.]*; do
-    [ ! -e "$entry" ] || [ -e "/${entry##*/}" ] || ln -s "$entry" /
+for folder in "" /tmp; do
+    for entry in /home/user/.rootfs$folder/* /home/user/.rootfs$folder/.[!.]*; do
+        [ ! -e "$entry" ] || [ -e "$folder/${entry##*/}" ] || ln -s "$entry" "$folder/"
+    done
 done
 cd "$1" || echo "The start command runs in $PWD instead."
 [ -z "$2" ] || { /bin/bash -l -c "$2" || echo $? >/tmp/.kimo-failed; } &

@@ -13,6 +13,7 @@ fail() {
 
 is_setup() { [ -e "$build/setup.sh" ]; }
 has() { command -v "$1" >/dev/null; }
+warn_not_kept() { echo "Warning: $1 is a system folder, so a snapshot or a long pause does not keep it."; }
 exists() { [ -e "$1" ] || [ -L "$1" ]; }
 
 # `look_up FILE user NAME` prints a user's home, and `look_up FILE id NUMBER` a name. Both fail if there is none.
@@ -112,8 +113,10 @@ place() {
 prepare() {
     mkdir -m 1777 "$build/cache"
     if is_setup; then
-        for entry in "$kept"/* "$kept"/.[!.]*; do ! exists "$entry" || ln -s "$entry" /; done
-        ls -A / >"$build/root-entries"
+        for entry in "$kept"/* "$kept"/.[!.]* "$kept"/tmp/* "$kept"/tmp/.[!.]*; do
+            ! exists "$entry" || exists "${entry#"$kept"}" || ln -s "$entry" "${entry#"$kept"}"
+        done
+        printf '%s\n' /* /.[!.]* /tmp/* /tmp/.[!.]* >"$build/first-entries"
         return
     fi
     [ -d /tmp ] || mkdir -m 1777 /tmp
@@ -183,7 +186,7 @@ keep() {
     while :; do
         case $top in "" | /home | /mnt | /opt | /tmp | /usr | /usr/local | /usr/share | /var | /var/lib) ;; *) break ;; esac
         if [ -z "${rest#/}" ]; then
-            echo "Warning: $1 is a system folder. A snapshot or a long pause keeps only /home/user."
+            warn_not_kept "$1"
             return
         fi
         rest=${rest#/}
@@ -200,9 +203,14 @@ keep() {
 finish() {
     cd /
     if is_setup; then
-        for entry in /* /.[!.]*; do
-            if exists "$entry" && ! grep -Fqx -e "${entry#/}" "$build/root-entries"; then
-                mkdir -p "$kept"
+        # What the steps have added to / and /tmp goes into the workspace. start.sh links to it.
+        case $(cd "$3" && pwd -P) in
+            $home | $home/* | /workspace | /workspace/*) ;;
+            *) [ "$3" != / ] && ! grep -Fqx -e "$3" "$build/first-entries" || warn_not_kept "$3" ;;
+        esac
+        for entry in /* /.[!.]* /tmp/* /tmp/.[!.]*; do
+            if exists "$entry" && ! grep -Fqx -e "$entry" "$build/first-entries"; then
+                mkdir -p "$kept${entry%/*}"
                 place "$entry" "$kept$entry"
             fi
         done
