@@ -112,7 +112,8 @@ def test_an_upload_is_bounded_belongs_to_one_organization_and_expires(api, other
     monkeypatch.setattr(upload_lifecycle.contexts, "MAX_BYTES", len(archive))
     with pytest.raises(upload_lifecycle.TooLarge):
         asyncio.run(upload_lifecycle.receive(organization, FILES_HASH, endless()))
-    with later(upload_lifecycle.URL_LIFETIME.total_seconds() + 1):
+    with monkeypatch.context() as patch:
+        patch.setattr(upload_lifecycle, "URL_LIFETIME", -1)
         assert put(url, archive).status_code == 401
     signer.post("me:revoke")
     assert put(url, archive).status_code == 401
@@ -120,7 +121,8 @@ def test_an_upload_is_bounded_belongs_to_one_organization_and_expires(api, other
     assert stored_objects("e2b-files")
     with later(2 * 86400):
         delete_old()
-    assert not (CopiedFiles.objects.exists() or TemplateBuild.objects.exists() or stored_objects("e2b-files"))
+    assert (CopiedFiles.objects.count(), TemplateBuild.objects.count()) == (0, 0)
+    assert not stored_objects("e2b-files")
 
 
 def test_failed_builds_do_not_use_up_the_limit_on_contexts(api, monkeypatch):
@@ -150,7 +152,7 @@ def test_a_bad_build_is_refused_with_its_cause(api):
     ]:
         answer = start(api, "app", *steps, **body)
         assert (answer.status_code in (400, 501), cause in answer.text) == (True, True), answer.text
-    assert not (Template.objects.filter(name="app").exists() or Context.objects.exists())
+    assert (Template.objects.filter(name="app").count(), Context.objects.count()) == (0, 0)
 
 
 def test_a_variable_is_expanded_and_all_else_stays_text():
