@@ -186,9 +186,10 @@ class Container:
         for capability in security.get("capabilities", {}).get("add", []):
             # A container runtime sets no ambient capabilities, so only root has any use of them.
             words += [] if uid else ["--cap-add", f"CAP_{capability}"]
+        root = image.mounts if uid else self._root(image)
         shared = self.pod.spec.get("shareProcessNamespace")
         words += ["--bind", "/proc", "/proc"] if shared else ["--unshare-pid", "--proc", "/proc"]
-        words += ["--dev", "/dev", "--dir", "/sys", "--bind", str(self.scratch), "/tmp", *self._root(image)]
+        words += ["--dev", "/dev", "--dir", "/sys", "--bind", str(self.scratch), "/tmp", *root]
         words += [*dns_options(self.pod), *self.cgroup.mount_options(self.limit("memory"))]
         words += ["--bind", str(self.termination_log), "/dev/termination-log", *self._image_volumes(image)]
         for mount in self.spec.get("volumeMounts", []):
@@ -206,7 +207,7 @@ class Container:
         return words + [word for pair in self.env.items() for word in ("--setenv", *pair)]
 
     def _root(self, image):
-        """Return bwrap's options for the image. An exec gets a new root, but may need the container's /etc."""
+        """Return bwrap's options for the image. An exec gets a new root, but needs the container's /etc."""
         if not real_users.changes_user(self.pod.spec):
             return image.mounts
         (etc := self.pod.folder / f"etc-{self.name}").mkdir(exist_ok=True)
