@@ -44,6 +44,7 @@ WHERE relnamespace = 'public'::regnamespace AND relkind = 'r' AND relname <> 'dj
 AND pg_relation_size(oid) > 0"""
 GROUP_SERVER_FIXTURES = ("cluster", "local_stack")
 LONG_TESTS = ("test_image.py", "test_install.py", "test_faults.py", "test_schema.py", "test_stack.py")
+INTERPRETER_PACKAGES = ("ipykernel", "pandas", "e2b-charts", "deno")
 started_servers = []
 IS_ON_REAL_NODE = real_node.VARIABLE in os.environ
 RUNTIMES = ["kubernetes"] if IS_ON_REAL_NODE else ["local", "kubernetes"]
@@ -285,9 +286,15 @@ def package_index(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def interpreter_packages(package_index):
+    """Let the local stack install the packages of the template `code-interpreter-v1`."""
+    package_index.add(*INTERPRETER_PACKAGES)
+
+
+@pytest.fixture(scope="session")
 def local_stack(tmp_path_factory, build_services, package_index):
     settings = package_index.environ | (build_services.environ if build_services else {})
-    settings |= {"KIMO_INTERPRETER_PACKAGES": "ipykernel pandas e2b-charts deno"}
+    settings |= {"KIMO_INTERPRETER_PACKAGES": " ".join(INTERPRETER_PACKAGES)}
     with Stack(tmp_path_factory.mktemp("home"), **settings) as stack:
         yield stack
 
