@@ -292,8 +292,7 @@ def test_unsupported_and_unauthorized_calls_raise_with_the_cause(stack, api, san
     for call, words in [
         (lambda: e2b.Secret.list().next_items(), "Pass them as `envs`"),
         (lambda: sandbox.create_snapshot(mode="full"), "snapshot of memory"),
-        (lambda: sandbox.commands.run("id", user="root"), "the user 'root'"),
-        (lambda: sandbox.files.read("x", user="root"), "the user 'root'"),
+        (lambda: sandbox.files.read("x", user="u" * 300), "256 characters"),
         (lambda: Sandbox.create(network={"deny_out": ["0.0.0.0/0"]}), "deny_out"),
         (lambda: Sandbox.create(memory_mb=2**20), "No tier is that large"),
         (lambda: Sandbox.create(api.template()["name"], envs={"PORT": "1"}), "PORT is set by Kimo"),

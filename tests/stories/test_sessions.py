@@ -65,7 +65,7 @@ def test_exceeding_the_disk_or_killing_the_guest_ends_a_session_with_the_reason(
         "head -c 260m /dev/zero >large; sleep 30": ("stopped", "policy_violation", "more disk"),
         "kill -9 $PPID; sleep 30": ("failed", "guest_panic", "guest died"),
     }
-    sessions = [stack.api.session() for _ in causes]
+    sessions = [stack.api.session(each) for each in (None, {"user": 0})]  # Only root can kill the guest.
     runs = [session.start(command) for session, command in zip(sessions, causes, strict=True)]
     for session, run, (state, reason, words) in zip(sessions, runs, causes.values(), strict=True):
         assert (session.becomes(state)["state_reason"], words in session["state_detail"]) == (reason, True)

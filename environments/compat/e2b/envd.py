@@ -21,11 +21,11 @@ from environments.kinds.sandboxes import lifecycle
 from environments.kinds.sandboxes.models import Session, sessions
 from environments.kinds.sandboxes.pauses import lifecycle as pauses
 from kimo.core.api.deferred import DeferredResponse
-from kimo.core.errors import KimoError
+from kimo.core.errors import Invalid, KimoError
 from projects.views import ScopedViewSet
 
 PROCEDURES = processes.PROCEDURES | filesystem.PROCEDURES
-DEFAULT_USER = "user"
+MAX_USER_CHARACTERS = 256
 
 
 class SandboxCallViewSet(ScopedViewSet):
@@ -61,11 +61,10 @@ class SandboxCallViewSet(ScopedViewSet):
         """Check the session and the requested user, and leave `handler(call, argument)` to the event loop."""
         session = self.get_running_session()
         lifecycle.prepare_for_use(session, actor=self.scope.actor, touch=False)
-        user = self.get_username() or DEFAULT_USER
-        if not (user == DEFAULT_USER or (user == "root" and session.template.definition.user == 0)):
-            raise Unsupported(f"the user {user[:50]!r}", "A sandbox has only its template's `user`.")
+        if len(user := self.get_username()) > MAX_USER_CHARACTERS:
+            raise Invalid.field("user", f"Can be {MAX_USER_CHARACTERS} characters at most.")
         body = cast(ASGIRequest, self.request).scope.get("body")  # DRF's Request proxies to Django's.
-        call = EnvdCall(session, self.scope.actor, self.request.headers, body, self._check_access)
+        call = EnvdCall(session, self.scope.actor, self.request.headers, body, self._check_access, user)
         return DeferredResponse(partial(handler, call, argument), self.render_error)
 
     def get_username(self) -> str:

@@ -31,6 +31,7 @@ def sandbox_spec(
     probe = spec.probe if definition.command or definition.has_image else None  # A run may open its ports.
     spec = replace(spec, scratch_alias=workspace_alias(definition), restart=False, egress_limit=spec.egress)
     spec = replace(spec, store_path=storage.session_workspace(ref.owner.id).path)
+    spec = replace(spec, switches_users=True, is_idle=command == IDLE_COMMAND)
     grace_s = definition.stop_grace_s or (IDLE_GRACE_S if definition.runs_nothing else spec.grace_s)
     return bundle.add_guest(replace(spec, command=command, ports=private, probe=probe, grace_s=grace_s))
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from kubernetes.utils import parse_quantity
 
-from tests.cluster.node import network
+from tests.cluster.node import network, real_users
 from tests.cluster.node.container import Container, now
 from tests.cluster.node.fields import unsupported_fields
 from tests.cluster.node.relay import Relay
@@ -151,7 +151,8 @@ class Pod:
         self.folder.mkdir(exist_ok=True)
         with self.node.address() as self.ip:
             self.sandbox = Sandbox(self.node.bwrap, self.ip)
-            await self.sandbox.start(self.folder, shared_pids=self.spec.get("shareProcessNamespace"))
+            shared_pids, launcher = self.spec.get("shareProcessNamespace"), real_users.launcher(self.spec)
+            await self.sandbox.start(self.folder, shared_pids=shared_pids, launcher=launcher)
             ports = {
                 port["containerPort"] for each in self.spec["containers"] for port in each.get("ports", [])
             }

@@ -59,14 +59,16 @@ class Sandbox:
     def __init__(self, bwrap, ip):
         self.bwrap, self.ip = bwrap, ip
 
-    async def start(self, folder, *, shared_pids):
+    async def start(self, folder, *, shared_pids, launcher=()):
+        """Start the pod's first process. A `launcher` makes its user namespace, in place of bwrap."""
         self.folder = os.open(folder, os.O_RDONLY)  # The folder's real path is too long for a socket address.
         self.path = f"/proc/self/fd/{self.folder}/first"
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self.path)
             listener.listen(4096)
             self.init = await asyncio.create_subprocess_exec(
-                *(self.bwrap, "--die-with-parent", "--unshare-user", "--uid", "1", "--gid", "1"),
+                *(*launcher, self.bwrap, "--die-with-parent"),
+                *(() if launcher else ("--unshare-user", "--uid", "1", "--gid", "1")),
                 *("--unshare-net", "--dev-bind", "/", "/"),
                 # As process 1 it cannot be killed from inside the pod. A real pod has no such process.
                 *(("--unshare-pid", "--as-pid-1", "--proc", "/proc") if shared_pids else ()),

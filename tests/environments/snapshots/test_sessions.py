@@ -118,7 +118,7 @@ def test_a_pod_that_is_lost_in_a_capture_fails_its_session_and_leaves_no_snapsho
 
 @on_local
 def test_a_guest_that_stays_silent_fails_its_session(api, runtime):
-    session = runtime.session(api)
+    session = runtime.session(api, {"user": 0})
     session.start("kill -9 $PPID")
     eventually(lambda: not guests.probe(Session.objects.get().guest, timeout_s=10))
     reconcile(snapshot := session.snapshot())

@@ -109,9 +109,10 @@ def test_delete_terminate_kill_pod_loss_and_project_disable_end_sessions(api, st
     assert deleted.states() == ["pending", "provisioning", "running", "stopping", "stopped"]
 
 
-def test_command_exit_guest_death_spend_cap_and_drain_end_sessions(api, staff, runtime):
+def test_command_exit_guest_death_spend_cap_and_drain_end_sessions(api, staff, runtime, settings):
     waits = {"command": "until [ -e /tmp/go ]; do sleep 0.1; done; exit 3"}
-    exited, orphaned = start_all(runtime, api.session(waits), api.session())
+    may_kill_guest = {"user": 0} if settings.RUNTIME == "local" else {}
+    exited, orphaned = start_all(runtime, api.session(waits), api.session(may_kill_guest))
     exited.start("touch /tmp/go"), orphaned.start("kill -9 $PPID")
     runtime.reconcile_until(orphaned, lambda: orphaned["ended_at"] or not orphaned.start("true"))
     settle_all(runtime, dict.fromkeys([exited, orphaned], ("failed", "guest_panic")))
@@ -253,7 +254,7 @@ def test_a_start_is_warm_only_if_the_request_matches_a_free_spare(api, runtime):
 
 @on_local
 def test_an_unresponsive_guest_ends_its_session(api, runtime):
-    session = runtime.session(api)
+    session = runtime.session(api, {"user": 0})
     run = session.start("kill -STOP $PPID; sleep 100")
     runtime.reconcile_until(run, lambda: Session.objects.get().guest_wanted_since)
     reconcile(session)

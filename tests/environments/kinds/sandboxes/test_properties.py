@@ -224,7 +224,12 @@ class SessionStateMachine(stateful.RuleBasedStateMachine):
 
 @pytest.mark.slow
 def test_invariants_hold_under_any_sequence_of_calls_and_crashes(staff, organization, runtime, sweep):
-    staff.create("templates", name="plain", files={"note": "for snapshots"})
+    staff.create(
+        "templates",
+        name="plain",
+        user=0 if runtime.name == "local" else None,
+        files={"note": "for snapshots"},
+    )
     examples = int(os.environ.get("KIMO_TEST_EXAMPLES") or {"local": 8, "kubernetes": 3}[runtime.name])
     options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     with time_machine.travel(time.time()) as clock:
