@@ -180,7 +180,8 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
     for method, route, _ in in_volume:
         call = Call(method, route, route.format(id=first["volumes"]), {})
         for credential in ("none", first.api.key, other_token, tokens[0]):
-            assert status(call, None, {"Authorization": f"Bearer {credential}"}, path="notes") == 401, call
+            bearer = {"Authorization": f"Bearer {credential}"}
+            assert status(call, None, more_headers=bearer, path="notes") == 401, call
         answer = call.send(first.api, None, {"Authorization": f"Bearer {own_token}"}, path="..")
         assert answer.status_code == 400, "Or a 401 would prove nothing"
     health = Call("GET", SANDBOX_PREFIX, f"{SANDBOX_PREFIX}health", {})
