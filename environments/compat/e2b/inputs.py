@@ -88,7 +88,7 @@ class AutoResumeInput(SdkInput):
     enabled = serializers.BooleanField(default=False)
 
 
-class SizeInput(SdkInput):
+class SandboxSizeInput(SdkInput):
     cpuCount = serializers.IntegerField(min_value=1, default=0)
     memoryMB = serializers.IntegerField(min_value=1, default=0)
 
@@ -98,7 +98,7 @@ class SizeInput(SdkInput):
         return data | {"size": {"tier": _find_smallest_tier(cpus, memory_mib)} if cpus or memory_mib else {}}
 
 
-class SandboxInput(SizeInput):
+class SandboxInput(SandboxSizeInput):
     templateID = serializers.CharField(max_length=200, default=BASE)
     timeout = TimeoutField(default=DEFAULT_TIMEOUT_S)
     metadata = serializers.DictField(default=dict)
@@ -150,7 +150,7 @@ class PauseInput(SdkInput):
     requireHealthyGuest = serializers.BooleanField(default=False)
 
 
-class ConnectInput(SizeInput):
+class ConnectInput(SandboxSizeInput):
     timeout = TimeoutField(default=DEFAULT_TIMEOUT_S)
     memory = serializers.BooleanField(default=True)
 
