@@ -13,7 +13,7 @@ import pytest
 
 from environments.builds import builder, osv, packages, scanner
 from environments.builds.outcomes import StepFailed
-from environments.catalog import lifecycle, registries
+from environments.catalog import lifecycle, plans, registries
 from environments.catalog.models import PinnedImage, Template
 from environments.catalog.pods import check_allowed
 from environments.runtime import layouts
@@ -64,6 +64,20 @@ def test_another_organizations_image_cannot_be_named(api, other_org_api, configu
     assert "another organization" in create_error_message(api, image=theirs)
     assert "another organization" in create_error_message(api, services=[{"name": "db", "image": theirs}])
     assert other_org_api.version(image=theirs)["state"] == "building"
+
+
+def test_a_build_starts_only_from_its_own_organizations_images_and_files(
+    api, other_org_api, configured_tools, monkeypatch
+):
+    monkeypatch.setattr(plans, "check_buildable", lambda by_staff: None)  # It would ask the runtime.
+    theirs = other_org_api.version(name="app")
+    pinned = f"{registries.repository_of(Template.objects.get())}@sha256:{'0' * 64}"
+    Template.objects.update(stored_images=[{"given": "", "pinned": pinned}])
+    on_base = {"containerfile": "FROM localhost/base", "base_image": pinned}
+    assert "another organization" in create_error_message(api, **on_base)
+    assert "KIMO_SOURCE_REGISTRIES" in create_error_message(api, **on_base | {"base_image": "nginx"})
+    assert "Give the id" in create_error_message(api, setup="true", setup_from=theirs.id)
+    assert other_org_api.version(**on_base, setup="true", setup_from=theirs.id)["state"] == "building"
 
 
 def test_concurrent_builds_are_limited(api):

@@ -115,7 +115,7 @@ def test_an_upload_is_bounded_belongs_to_one_organization_and_expires(api, other
     with monkeypatch.context() as patch:
         patch.setattr(upload_lifecycle, "URL_LIFETIME", -1)
         assert put(url, archive).status_code == 401
-    signer.post("me:revoke")
+    assert api.delete(f"keys/{signer.read('me')['key']}").is_success
     assert put(url, archive).status_code == 401
 
     assert stored_objects("e2b-files")

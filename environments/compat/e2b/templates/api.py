@@ -1,6 +1,7 @@
 """E2B's calls that build, tag and describe templates."""
 
 from functools import partial
+from typing import Any
 from urllib.parse import urlencode
 
 from django.contrib.auth.models import AnonymousUser
@@ -104,7 +105,7 @@ class TemplateBuildViewSet(CatalogViewSet):
 
     def start(self, request: Request, name: str, id: str) -> DeferredResponse:
         """Start the build with the steps in the body. Another thread puts its context together."""
-        by = {"actor": self.scope.actor, "by_staff": self.key.staff}
+        by: dict[str, Any] = {"actor": self.scope.actor, "by_staff": self.key.staff}
         start = partial(
             lifecycle.start_build, self.get_object(), **self.parse_body(inputs.BuildStartInput), **by
         )

@@ -5,7 +5,7 @@ from typing import Any
 from rest_framework import serializers
 
 from environments.compat.e2b.errors import Unsupported
-from environments.compat.e2b.inputs import PageQuery, SdkInput, SizeInput
+from environments.compat.e2b.inputs import PageQuery, SandboxSizeInput, SdkInput
 from environments.compat.e2b.templates.names import DEFAULT_TAG
 from environments.compat.e2b.templates.recipes import TRANSLATORS, SdkStep
 from environments.runtime.spec import RegistryLogin
@@ -33,7 +33,7 @@ class TaggedNameField(serializers.RegexField):
         super().__init__(pattern, error_messages=messages, **kwargs)
 
 
-class BuildRequestInput(SizeInput):
+class BuildRequestInput(SandboxSizeInput):
     name = TaggedNameField(required=False)
     alias = TaggedNameField(required=False)
     tags = serializers.ListField(child=TagField(), max_length=MAX_TAGS, default=list)
