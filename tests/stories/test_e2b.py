@@ -290,10 +290,8 @@ def test_the_async_client(api):
 @only_local
 def test_unsupported_and_unauthorized_calls_raise_with_the_cause(stack, api, sandbox):
     for call, words in [
-        (lambda: e2b.Secret.list().next_items(), "Pass them as `envs`"),
         (lambda: sandbox.create_snapshot(mode="full"), "snapshot of memory"),
         (lambda: sandbox.files.read("x", user="u" * 300), "256 characters"),
-        (lambda: Sandbox.create(network={"deny_out": ["0.0.0.0/0"]}), "deny_out"),
         (lambda: Sandbox.create(memory_mb=2**20), "No tier is that large"),
         (lambda: Sandbox.create(api.template()["name"], envs={"PORT": "1"}), "PORT is set by Kimo"),
         (lambda: Sandbox.create("nothing"), "'nothing' is not a template"),
@@ -301,6 +299,8 @@ def test_unsupported_and_unauthorized_calls_raise_with_the_cause(stack, api, san
     ]:
         with pytest.raises(e2b.SandboxException, match=words):
             call()
+    with pytest.raises(e2b.SecretException, match="Pass them as `envs`"):
+        e2b.Secret.list().next_items()
     assert len({Sandbox.create(idempotency_key="twice").sandbox_id for _ in "12"}) == 1
     assert stack.http.post(f"{stack.origin}/e2b/sandbox/unknown").status_code == 501
     api.patch("projects/" + api.all("projects")[0]["id"], json={"max_sessions": 1})

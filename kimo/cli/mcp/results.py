@@ -41,5 +41,5 @@ def _describe_failure(run: Json) -> str:
     if exception := run.get("exception"):
         return exception["traceback"] or f"{exception['name']}: {exception['value']}"
     if run["reason"] == "exited":
-        return f"It exited with code {run['exit_code']}. {run['detail'] or ''}".strip()
+        return f"It exited with code {run['exit_code']}."
     return f"It ended with {run['reason']}. {run['detail'] or ''}".strip()
