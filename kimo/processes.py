@@ -88,8 +88,6 @@ def watcher() -> None:
 
 def egress() -> None:
     """Run the egress filter for the pods on Kubernetes, until a stop signal."""
-    import uvloop
-
     if config.runtime() != "kubernetes" or not (host := name_servers.egress_address()):
         raise config.BadSetting("This process needs KIMO_RUNTIME=kubernetes and KIMO_EGRESS_ADDRESS.")
     _set_up_django()
@@ -107,7 +105,7 @@ def egress() -> None:
 
     _serve_probe()
     try:
-        uvloop.run(serve())
+        asyncio.run(serve())
     except OSError as error:
         raise SystemExit(f"The egress filter cannot listen at {host} on 53, 80 and 443: {error}") from None
 

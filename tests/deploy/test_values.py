@@ -154,7 +154,7 @@ def test_the_small_profile_leaves_room_for_its_largest_tier_on_two_cores():
     assert {each["spec"].get("replicas", 1) for _, each, _ in pod_templates(objects)} == {1}
     cpu = sum(parse_quantity(each["resources"]["requests"]["cpu"]) for each in containers)
     largest_cpu, _, _ = config.parse_size(settings_of(objects)["KIMO_TIERS"].split(",")[-1])
-    assert (len(containers), float(cpu) + largest_cpu <= 1.5) == (10, True)
+    assert (len(containers), float(cpu) + largest_cpu <= 1.5) == (11, True)
 
 
 def test_without_workspaces_there_is_no_claim():

@@ -30,7 +30,7 @@ ACCESS_DENIED_ALERT = bytes([21, 3, 3, 0, 2, 2, 49])
 
 
 @dataclass(eq=False)
-class Tunnel:
+class RelayedConnection:
     """A pod's connection to the filter. Its name and address are set once they have been checked."""
 
     client: asyncio.StreamWriter
@@ -53,7 +53,7 @@ class FilteredPod:
     """One pod's policy, and what it has under way."""
 
     def __init__(self, policy: FilterPolicy) -> None:
-        self.policy, self.tunnels = policy, set[Tunnel]()
+        self.policy, self.tunnels = policy, set[RelayedConnection]()
         self.lookups = asyncio.Semaphore(MAX_LOOKUPS)
 
 
@@ -105,7 +105,7 @@ class EgressFilter:
     async def serve(self, source: str, port: int, streams: Streams, own_address: str) -> None:
         """Serve a pod's TCP connection to one of the filter's ports, and close it."""
         reader, writer = streams
-        tunnel = Tunnel(writer, port)
+        tunnel = RelayedConnection(writer, port)
         with closing(writer), self._counted("connection", source) as count:
             try:
                 if count > MAX_CONNECTIONS:
@@ -150,7 +150,7 @@ class EgressFilter:
                     await writer.drain()
                 await asyncio.sleep(0)
 
-    async def _relay(self, pod: FilteredPod, tunnel: Tunnel, reader: asyncio.StreamReader) -> None:
+    async def _relay(self, pod: FilteredPod, tunnel: RelayedConnection, reader: asyncio.StreamReader) -> None:
         """Join the connection to the server that it names, or tell the client why not. Raises OSError."""
         pod.tunnels.add(tunnel)
         requests = sniffing.RequestReader() if tunnel.port == HTTP_PORT else None
@@ -190,7 +190,7 @@ class EgressFilter:
         finally:
             pod.tunnels.discard(tunnel)
 
-    async def _connect(self, pod: FilteredPod, tunnel: Tunnel) -> Streams:
+    async def _connect(self, pod: FilteredPod, tunnel: RelayedConnection) -> Streams:
         """Connect to the first checked address of the tunnel's name that accepts. Raises Refused or OSError.
 
         The address is used, and not the name, so that a second lookup cannot give another.
@@ -236,7 +236,7 @@ class EgressFilter:
         self.refusals.add([Refusal(pod.policy.owner_id, name, port, refused.reason, 1, now, now)])
 
 
-def _check_tunnel(policy: FilterPolicy, tunnel: Tunnel) -> None:
+def _check_tunnel(policy: FilterPolicy, tunnel: RelayedConnection) -> None:
     policy.check_name(tunnel.name)
     policy.choose_addresses(tunnel.name, [tunnel.address])
 
