@@ -16,6 +16,7 @@ from tests.cluster.cluster import helm
 from tests.cluster.real_node import SERVERS_IMAGE
 from tests.real_node import kimo_image
 from tests.support.api import LOOPBACK_OPTIONS, Api, Environment
+from tests.support.egress import check_outcomes, summarize
 from tests.support.waiting import ROOT, SLOWNESS, eventually
 
 ORIGIN = "http://localhost:8080"
@@ -72,6 +73,11 @@ def test_the_small_profile_goes_from_helm_install_to_a_woken_demo_and_a_charged_
         eventually(lambda: demo.usage()["tier1.environment_s"] >= 1)
         assert client.get(f"{ORIGIN}/admin/login/").is_success
         assert api.session().becomes("running").start("whoami").becomes("succeeded")["stdout"] == "user\n"
+
+        listed = api.session({"egress": ["site.test"]}).becomes("running")
+        check_outcomes(listed.output, {"dns:secret.test": "unknown"})
+        refused = ("secret.test", 53, "not_allowed")  # So the filter has known the pod through its Service.
+        eventually(lambda: refused in summarize(api.all(f"{listed.path}/refusals")))
 
     pods = json.loads(cluster.kubectl("get", "pods", "-nkimo", "-ojson"))["items"]
     restarts = {
