@@ -14,13 +14,13 @@ from environments.catalog.definition import Definition
 from environments.catalog.lifecycle import SHARED_PACKAGES
 from environments.controller import guests, helper_pods, pod_actions
 from environments.guest import bundle
-from environments.guest.channel import Unreachable, sanitize
+from environments.guest.channel import sanitize
 from environments.interpreter.calls import read_sources
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Limits, Mount, Owner, PodRef, PodSpec
 from environments.runtime.storage import GUEST_BUNDLES
-from kimo.core.errors import NotFound
+from kimo.core.errors import KimoError, NotFound
 from kimo.core.models import installation_label
 
 INSTALLER_LIMITS = Limits(cpu=1, memory_mib=1024, disk_mib=2048)
@@ -46,10 +46,10 @@ def require(definition: Definition, pod: Pod, contact: guests.Contact) -> None:
     try:
         guest = guests.get_client(pod.ref, contact).with_timeout(guests.PROBE_TIMEOUT_S)
         asyncio.run(guest.inspect(f"{SHARED_PACKAGES}/{_version()}"))
-    except Unreachable:
-        raise guests.GuestNotReady(guests.NO_ANSWER) from None
     except NotFound:
         raise _run_installer() from None
+    except KimoError:
+        raise guests.GuestNotReady(guests.NO_ANSWER) from None
 
 
 def installer_pod_spec() -> PodSpec:
