@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from environments.catalog import image_volumes
 from environments.catalog.pods import seed_pod_spec
 from environments.controller import guests, helper_pods, pod_actions, ready_files
+from environments.interpreter import packages
 from environments.nodes.models import is_closed
 from environments.pools.kinds import pooled_kinds
 from environments.pools.models import Pool, Spare, run_id
@@ -96,6 +97,8 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
         with suppress(guests.GuestNotReady):
             ready_file = template.definition.ready_file
             contact = ready_files.start_guest_and_check(pod, ready_file) if pooled.needs_guest else None
+            if contact:
+                packages.require(template.definition, pod, contact)
             spare.update_if_current(
                 state=State.READY, run=run_id(pod), guest_contact=contact, ready_at=timezone.now()
             )
