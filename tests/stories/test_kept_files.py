@@ -6,10 +6,12 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from e2b import Sandbox
 
 from kimo.core.db.ids import random_label
 from tests.support.api import APP, expect
 from tests.support.cli import Cli
+from tests.support.e2b import sdk_variables
 from tests.support.needs import needs_containers, only_kubernetes
 from tests.support.waiting import eventually, run_concurrently
 from tests.support.workspace_files import final_snapshot_files, final_snapshot_of
@@ -85,7 +87,7 @@ def test_the_files_of_a_workspace_that_cannot_be_captured_can_be_read_and_fixed(
 
 @needs_containers
 @pytest.mark.timeout(400)
-def test_local_sessions_keep_their_files_through_ctrl_c_and_sigkill(new_stack, tmp_path):
+def test_local_sessions_keep_their_files_through_ctrl_c_and_sigkill(new_stack, tmp_path, monkeypatch):
     def start_sessions_with_files(count, **body):
         sessions = [stack.api.session(**body) for _ in range(count)]
         for session in sessions:
@@ -97,6 +99,10 @@ def test_local_sessions_keep_their_files_through_ctrl_c_and_sigkill(new_stack, t
             start_sessions_with_files(8, final_snapshot=True),
             start_sessions_with_files(2),
         )
+        for name, value in sdk_variables(stack, stack.api.key).items():
+            monkeypatch.setenv(name, value)
+        sandbox = Sandbox.create(envs={"GREETING": "hello"})
+        sandbox.files.write("work", "kept"), sandbox.pause()
         paused.do("pause"), run_concurrently(*(session.delete for session in deleted))
         assert stack.stop() == 0
         stack.start()
@@ -109,4 +115,5 @@ def test_local_sessions_keep_their_files_through_ctrl_c_and_sigkill(new_stack, t
             assert wait_for_saved_files(session) == {"work": f"{session.id}\n".encode()}
         assert {session.becomes("stopped")["state_reason"] for session in deleted} == {"client_delete"}
         eventually(lambda: not list(stack.home.workspaces.glob("sessions/v1/*")), 60)
+        assert sandbox.connect().commands.run("echo $GREETING $(cat work)").stdout == "hello kept\n"
         assert not stack.crashes()
