@@ -51,22 +51,34 @@ class MeteredChannel(Channel):
 
     def __init__(self, channel: Channel, root: str) -> None:
         super().__init__(channel.socket)
-        self._root = root
+        self._root, self._has_more = root, False
 
     def receive(self) -> tuple[JsonObject, bytes]:
         header, data = super().receive()
+        self._has_more = bool(data)
         _usages[self._root].add(self._root, len(data))
         return header, data
+
+    def discard_rest(self) -> None:
+        """Read an upload to its end. Closing with unread data resets the connection, and loses the reply."""
+        while self._has_more:
+            self._has_more = bool(super().receive()[1])
 
 
 def within_size(write: Callable[..., None]) -> Callable[..., None]:
     """Return the call that writes one entry, changed so that it raises instead of overfilling a volume."""
 
     def call(channel: Channel, root: str, **arguments: Any) -> None:
-        if root in volumes.list_mounted():
-            _usages[root].add(root, sizes.BYTES_PER_FILE)
-            channel = MeteredChannel(channel, root)
-        write(channel, root, **arguments)
+        if root not in volumes.list_mounted():
+            write(channel, root=root, **arguments)
+            return
+        _usages[root].add(root, sizes.BYTES_PER_FILE)
+        try:
+            write(metered := MeteredChannel(channel, root), root=root, **arguments)
+        except (CallError, OSError) as error:
+            if not isinstance(error, TimeoutError | ConnectionError):
+                metered.discard_rest()
+            raise
 
     return call
 
