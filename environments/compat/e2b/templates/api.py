@@ -83,6 +83,7 @@ class E2BTemplateViewSet(CatalogViewSet):
 
 class TemplateBuildViewSet(CatalogViewSet):
     queryset = TemplateBuild.objects.select_related("version")
+    permission_classes = [NoProjectKeys]  # type: ignore[list-item]
     repeatable = ("start",)
 
     def list(self, request: Request, name: str) -> JsonResponse:
