@@ -19,5 +19,5 @@ def explain_single_user() -> str:
         return f"This cluster gives pods neither a user namespace nor a sandbox{cause}, so each has one user"
     return (
         "On Kubernetes, a session can change user only if Kimo knows its user and its command. Give the "
-        "template a `user`, and if it has `ports`, a `command` as a string"
+        "template a `user`, and its `command` as a string, which it needs if it has `ports`"
     )

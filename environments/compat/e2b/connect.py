@@ -15,6 +15,7 @@ import msgspec
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from django.http.request import HttpHeaders
 
+from environments.compat.e2b.errors import NotRunning
 from environments.guest.channel import FolderExists
 from environments.kinds.sandboxes.models import Session
 from environments.runs import connections
@@ -49,6 +50,12 @@ CODES_BY_STATUS = {
     503: "unavailable",
     504: "deadline_exceeded",
 }
+
+
+class StreamCutOff(KimoError):
+    """The sandbox has stopped during a call. The SDK then checks its health, and says so in its own words."""
+
+    status = 502
 
 
 class Message(msgspec.Struct, rename="camel", kw_only=True):
@@ -155,8 +162,12 @@ async def relay_while_allowed(replies: Stream, call: EnvdCall) -> Stream:
 async def _watch_access(call: EnvdCall, subject: str) -> None:
     """Check access whenever the object with the id `subject` changes, and raise once it has lapsed."""
     async for _ in notifier.changes(subject, poll_s=RECHECK_S, at_once=False):
-        with suppress(Unavailable):
-            await in_thread(connections.threads, call.check_access)
+        try:
+            with suppress(Unavailable):
+                await in_thread(connections.threads, call.check_access)
+        except NotRunning as error:
+            reason = error.message.partition(". ")[2]
+            raise StreamCutOff(f"The sandbox has stopped running. {reason}") from None
 
 
 def _encode_frame(flags: int, reply: Reply) -> bytes:

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 
-from . import accounts, memory_guard, process_limit, server
+from . import accounts, memory_guard, process_limit, server, sudo
 from .calls import GuestCalls
 
 
@@ -23,6 +23,7 @@ def stay() -> None:
     except OSError as error:
         sys.exit(0 if error.errno == errno.EADDRINUSE else str(error))  # In use: a guest already runs.
     accounts.claim_workspace()
+    sudo.install_if_wanted()
     _daemonize()
     process_limit.raise_soft_limit()
     memory_guard.start_if_needed()
