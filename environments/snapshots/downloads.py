@@ -49,7 +49,9 @@ def _encode_members(entries: Iterable[TreeEntry], content: ContentReader) -> Ite
         names[entry.depth :] = [os.fsdecode(unquote_to_bytes(entry.name))]
         header = tarfile.TarInfo(path := "/".join(names))
         header.type, header.mode, header.mtime = TYPES[entry.type], entry.mode, entry.modified_ns // 10**9
-        header.uid = header.gid = USER_ID
+        header.uid, header.gid = entry.owner or (USER_ID, USER_ID)
+        if entry.owner and entry.type != "folder":  # As in a restore, since a workload may have forged it.
+            header.mode &= 0o1777
         header.linkname = os.fsdecode(unquote_to_bytes(entry.target))
         if entry.type == HARD_LINK:
             header.linkname = first_paths[entry.link_number]

@@ -8,6 +8,7 @@ from environments.catalog.definition import Definition
 from environments.catalog.models import Template
 from environments.catalog.pods import IDLE_COMMAND, file_server_pod_spec, pod_spec
 from environments.guest import bundle
+from environments.guest.program import sudo
 from environments.kinds.sandboxes.egress import policy as egress_policy
 from environments.kinds.sandboxes.models import Session
 from environments.runtime import current, storage
@@ -32,6 +33,8 @@ def sandbox_spec(
     spec = replace(spec, scratch_alias=workspace_alias(definition), restart=False, egress_limit=spec.egress)
     spec = replace(spec, store_path=storage.session_workspace(ref.owner.id).path)
     spec = replace(spec, switches_users=True, is_idle=command == IDLE_COMMAND)
+    if not definition.has_image and definition.user is None:
+        spec = replace(spec, env={sudo.VARIABLE: "1"} | spec.env)
     grace_s = definition.stop_grace_s or (IDLE_GRACE_S if definition.runs_nothing else spec.grace_s)
     return bundle.add_guest(replace(spec, command=command, ports=private, probe=probe, grace_s=grace_s))
 
