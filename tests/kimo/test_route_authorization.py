@@ -39,6 +39,8 @@ KEYLESS_ROUTES = {
     "/api/v1/stripe/webhook": 400,
     "/ctfd/": 404,
     "/e2b/uploads": 401,
+    "/e2b/": 501,
+    "/e2b/sandboxes/metrics": 501,
 }
 # These routes list or create the caller's own objects.
 CALLER_SCOPED_ROUTES = {
@@ -54,7 +56,7 @@ CALLER_SCOPED_ROUTES = {
     *("/e2b/v2/templates", "/e2b/templates/tags"),
     "/e2b/volumes",
     *("/ctfd/healthcheck", "/ctfd/api/v1/challenge", "/ctfd/api/v1/instance"),
-    *("/e2b/", "/e2b/v2/sandboxes", "/e2b/snapshots"),
+    *("/e2b/sandboxes", "/e2b/v2/sandboxes", "/e2b/snapshots"),
 }
 SHARED_BY_ALL = {("GET", "/api/v1/prices/{id}")}
 OPEN_TO_INSTANCE_KEYS = re.compile(
@@ -150,6 +152,10 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
         assert not shown, (call, query)
         return answer.status_code
 
+    tokens = [
+        each.api.post(f"{staff.origin}/e2b/v2/sandboxes/{each['sessions']}/connect").json()["envdAccessToken"]
+        for each in (first, second)
+    ]
     before, sandbox = first_tenant_rows(), {"E2b-Sandbox-Id": first["sessions"]}
     for call in calls:
         if call.route in KEYLESS_ROUTES:
@@ -165,12 +171,8 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
     for call, query in probes:
         is_refused = status(call, second.api.key, **query) in range(400, 500)
         assert is_refused or not private & {*ID.findall(str(call.body))}, call
-    tokens = [
-        each.api.post(f"{staff.origin}/e2b/v2/sandboxes/{each['sessions']}/connect").json()["envdAccessToken"]
-        for each in (first, second)
-    ]
     for (method, route, _), procedure in itertools.product(inside, PROCEDURES):
-        call = Call(method, route, route.format(procedure=procedure), {"path": "notes"})
+        call = Call(method, route, route.format(procedure=procedure, name="default"), {"path": "notes"})
         for credential in (None, second.api.key, instance_key.key, tokens[1]):
             assert status(call, credential, more_headers=sandbox, path="notes") == 401, call
     own_token, other_token = (

@@ -68,7 +68,7 @@ def tls_proxy(stack, folder):
 
 
 def test_the_first_python_sdk_reaches_kimo_by_host_names(stack, variables, tmp_path):
-    variables |= {"PYTHONPATH": str(install_from_pypi("e2b==2.0.0")), "E2B_DOMAIN": "e2b.localhost"}
+    variables["PYTHONPATH"] = str(install_from_pypi("e2b==2.0.0"))
     with tls_proxy(stack, tmp_path) as tls:
         assert run([sys.executable, "-S", PROGRAMS / "early_sdk.py"], variables | tls) == expected("early")
 

@@ -15,7 +15,7 @@ def sdk_variables(stack, key):
     """Return the variables that the guide tells a user to set."""
     urls = {"E2B_API_URL": f"{stack.origin}/e2b", "E2B_SANDBOX_URL": f"{stack.origin}/e2b/sandbox"}
     urls["E2B_VOLUME_API_URL"] = urls["E2B_API_URL"]
-    return urls | {"E2B_API_KEY": key, "NO_PROXY": "localhost"}
+    return urls | {"E2B_API_KEY": key, "E2B_DOMAIN": "e2b.localhost", "NO_PROXY": "localhost"}
 
 
 def session_of(api, sandbox):

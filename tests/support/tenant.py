@@ -60,6 +60,7 @@ BODIES = {
     "POST *:void": {"reason": "Wrong"},
     "POST /e2b/v2/sandboxes": {"templateID": "{snapshots}"},
     "POST /e2b/volumes": {"name": "another"},
+    "POST /e2b/sandboxes": {"templateID": "{snapshots}"},
     "POST /e2b/*/timeout": {"timeout": 1},
     "POST /ctfd/*/challenge": {"id": "2", "scenario": "{templates}"},
     "POST /ctfd/*/instance": {"challengeId": "{challenges}", "sourceId": "7"},

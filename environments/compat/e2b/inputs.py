@@ -15,7 +15,7 @@ from environments.compat.e2b.errors import Unsupported
 from environments.compat.e2b.network import UNSUPPORTED_NETWORK_OPTIONS, DestinationsField
 from environments.compat.e2b.volumes import mounts_field
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S, MAX_PAUSE
-from environments.kinds.sandboxes.pauses.policy import OnTimeout
+from environments.kinds.sandboxes.pause_policy import OnTimeout
 from environments.kinds.sandboxes.serializers import SessionInput
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, MomentField, NameField
 from kimo.core.api.parsing import check_text

@@ -12,7 +12,7 @@ from billing.tiers import Tier, get_tier
 from environments.compat.e2b.network import dump_network
 from environments.compat.e2b.volumes import dump_mounts
 from environments.kinds.sandboxes.models import Session
-from environments.kinds.sandboxes.pauses.policy import OnTimeout
+from environments.kinds.sandboxes.pause_policy import OnTimeout
 from environments.workloads import access_tokens, addresses
 from environments.workloads.access_tokens import TokenPurpose
 from kimo.core.errors import Invalid

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from environments.kinds.sandboxes.endings import apply_end_transition, end
 from environments.kinds.sandboxes.models import STARTED, Cause, Reason, Session
-from environments.kinds.sandboxes.pauses.policy import OnTimeout
+from environments.kinds.sandboxes.pause_policy import OnTimeout
 from kimo.core.scheduling.deadlines import MAX_PER_TICK
 
 State = Session.State

@@ -24,7 +24,7 @@ from environments.kinds.sandboxes import (
 from environments.kinds.sandboxes.egress import policy as egress_policy
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S, Cause, Reason, Session, sessions
-from environments.kinds.sandboxes.pauses.policy import OnTimeout
+from environments.kinds.sandboxes.pause_policy import OnTimeout
 from environments.nodes import models as nodes
 from environments.pools import lifecycle as pools
 from environments.runs.reconciler import GUEST_TIMEOUT_S

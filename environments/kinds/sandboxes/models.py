@@ -12,7 +12,7 @@ from billing import meters
 from billing.metered import Rate
 from billing.tiers import get_tier
 from environments.controller.guests import Contact
-from environments.kinds.sandboxes.pauses.policy import OnTimeout, PausePolicy
+from environments.kinds.sandboxes.pause_policy import OnTimeout, PausePolicy
 from environments.runs.models import DEFAULT_SLOTS, ExecTarget
 from environments.runtime.pod import Pod
 from environments.runtime.spec import VOLUME_FOLDER

@@ -1,4 +1,4 @@
-"""The operations on a session that can be paused for any length of time. See `policy` for how it is kept."""
+"""The operations on a session that can be paused for any length of time. `pause_policy` says how."""
 
 from typing import Any
 
