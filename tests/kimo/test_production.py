@@ -11,7 +11,17 @@ from kimo import config
 from kimo.config import operating
 
 ROOT = Path(__file__).parents[2]
-SET_IN_PODS = {"KIMO_VOLUMES", "KIMO_MOUNTS", "KIMO_GUEST", "KIMO_MEMORY_EVENTS", "KIMO_POD", "KIMO_PROCESS"}
+SET_IN_PODS = {
+    "KIMO_VOLUMES",
+    "KIMO_MOUNTS",
+    "KIMO_SUDO",
+    "KIMO_KEEPS_AMBIENT",
+    "KIMO_DEFAULT_USER",
+    "KIMO_GUEST",
+    "KIMO_MEMORY_EVENTS",
+    "KIMO_POD",
+    "KIMO_PROCESS",
+}
 PRODUCTION = {"KIMO_PUBLIC_URL": "https://kimo.example.com", "KIMO_DOMAIN": "example.net"}
 
 

@@ -37,6 +37,7 @@ EXEMPT_TABLES = {
     "Its rows go with what they belong to": (
         *("webhooks.Attempt", "catalog.Finding", "snapshots.Block", "snapshots.Use", "snapshots.Hold"),
         *("pools.Pool", "pools.Spare", "ctfd.Launch", "e2b.TagAssignment", "projects.Ownership"),
+        "egress.EgressRefusal",
     ),
     "A message goes when it has been sent or given up": ("core.Email",),
     "It grows with tenants and their teams, and not with time": (

@@ -103,6 +103,7 @@ class Tenant:
             "number": lambda: self["challenges"],
             "source": lambda: "7",
             "name": lambda: self["e2b_builds"][0],
+            "context": lambda: "default",
             "files_hash": lambda: "0" * 64,
         }
         path = {name: make() for name, make in parts.items() if f"{{{name}}}" in route}

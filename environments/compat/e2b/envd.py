@@ -11,6 +11,7 @@ from typing import Any, cast
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from django.utils.http import content_disposition_header
+from rest_framework.authentication import BaseAuthentication
 from rest_framework.request import Request
 
 from environments.compat.basic_auth import read_basic_auth
@@ -31,7 +32,7 @@ MAX_USER_CHARACTERS = 256
 class SandboxCallViewSet(ScopedViewSet):
     """The base of the views that serve one running sandbox, which a header names."""
 
-    authentication_classes = [tokens.AccessTokenAuthentication]
+    authentication_classes: list[type[BaseAuthentication]] = [tokens.AccessTokenAuthentication]
     queryset = sessions()
     schema = None
 

@@ -57,7 +57,7 @@ class SignatureAuthentication(BaseAuthentication):
             digest = start.copy()
             digest.update((token if expiry is None else f"{token}:{expiry}").encode())
             if constant_time_compare(digest.digest(), signature):
-                request.parser_context["view"].sandbox_id = sandbox_id  # type: ignore[index]
+                request.parser_context["view"].sandbox_id = sandbox_id
                 return AnonymousUser(), tokens.get_live_key(key_id)
         raise Unauthenticated("This signature is wrong, or its sandbox is not running.")
 
