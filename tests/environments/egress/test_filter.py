@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from environments.egress import service
-from environments.runtime.egress_filter import dns, server, sniffing
+from environments.runtime.egress_filter import dns, server, sniffing, upstream
 from environments.runtime.egress_filter.policy import FilterPolicy
 from environments.runtime.egress_filter.refusals import MAX_REFUSALS, Refused
 from environments.runtime.pod import Phase, Pod
@@ -50,11 +50,11 @@ def filter_for(outside, *names):
     return egress_filter
 
 
-async def connect(egress_filter, opened):
-    """Return the streams of a new connection to the filter's HTTP port."""
+async def connect(egress_filter, opened, port=80):
+    """Return the streams of a new connection to the filter."""
     near, far = socket.socketpair()
     streams = await asyncio.open_connection(sock=far)
-    task = asyncio.create_task(egress_filter.serve("pod", 80, streams, FILTER_ADDRESS))
+    task = asyncio.create_task(egress_filter.serve("pod", port, streams, FILTER_ADDRESS))
     opened.push_async_callback(asyncio.wait_for, task, 10)
     reader, writer = await asyncio.open_connection(sock=near)
     return reader, opened.enter_context(closing(writer))
@@ -121,10 +121,11 @@ def test_a_name_opens_a_private_address_only_for_the_operator(name, address, is_
 def test_a_name_that_turns_private_after_its_lookup_opens_nothing(outside):
     async def main():
         egress_filter = filter_for(outside, "site.test")
-        response = await egress_filter.answer("pod", query("site.test"), FILTER_ADDRESS)
-        assert response.endswith(socket.inet_aton(FILTER_ADDRESS))
-        outside.names["site.test"] = ["10.0.0.1"]
         async with AsyncExitStack() as opened:
+            reader, writer = await connect(egress_filter, opened, 53)
+            upstream.write_message(writer, query("site.test"))
+            assert (await upstream.read_message(reader)).endswith(socket.inet_aton(FILTER_ADDRESS))
+            outside.names["site.test"] = ["10.0.0.1"]
             reader, writer = await connect(egress_filter, opened)
             writer.write(b"GET / HTTP/1.1\r\nHost: site.test\r\n\r\n")
             assert (await reader.read()).endswith(b"refused site.test: private_address\n")
