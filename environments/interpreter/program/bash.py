@@ -15,6 +15,8 @@ from . import frames
 from .kernels import TICK_S, CellReply, died
 
 PIPE_BYTES = 2**20
+# The function that is given the data of each pipe.
+Outputs = dict[int, Callable[[bytes], None]]
 
 
 class BashKernel:
@@ -52,7 +54,8 @@ class BashKernel:
         variables = "".join(f"{name}={shlex.quote(value)} " for name, value in env.items())
         self._type(f"{variables}source {shlex.quote(self._cell)} </dev/null 2>&253 253>&- 254>&-")
         self._type('builtin echo "$?" >&254')
-        outputs, status = {self._stdout: reply.stdout, self._stderr: reply.stderr}, b""
+        outputs: Outputs = {self._stdout: reply.stdout, self._stderr: reply.stderr}
+        status = b""
         while not status and self.is_alive():
             yield
             if self._status in select.select([self._status, *outputs], [], [], TICK_S)[0]:
@@ -89,7 +92,7 @@ class BashKernel:
             self._shell.stdin.write(f"{line}\n".encode())
 
 
-def _copy(outputs: dict[int, Callable[[bytes], None]]) -> None:
+def _copy(outputs: Outputs) -> None:
     """Pass what each pipe holds now to its function, and take the pipes that are closed out of `outputs`."""
     for descriptor in select.select(list(outputs), [], [], 0)[0]:
         if data := os.read(descriptor, PIPE_BYTES):

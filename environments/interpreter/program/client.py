@@ -108,6 +108,9 @@ def _start_server(listener: socket.socket, folder: str, context: ContextSettings
     env = {**os.environ, MARKER_VARIABLE: folder}
     if env.get("HOME") == env.get("WORKSPACE") and "WORKSPACE_ALIAS" in env:
         env["HOME"] = env["WORKSPACE_ALIAS"]
+        env["PATH"] = env.get("PATH", os.defpath).replace(
+            f"{env['WORKSPACE']}/.local/", f"{env['HOME']}/.local/"
+        )
     program = os.path.dirname(os.path.dirname(__file__))
     command = [sys.executable, "-c", RUN_SERVER, program, context.language, context.cwd]
     # The shell exits at once, so that the server is no child of this process. Its stdin is the socket.

@@ -43,6 +43,7 @@ def start_jupyter_kernel(language: str, cwd: str, packages: list[str]) -> Kernel
         _install("ipykernel", ["ipykernel<8"])
     for variable, folder in CACHE_FOLDERS.items():
         os.environ.setdefault(variable, str(HOME / folder))
+    os.environ.setdefault("NO_COLOR", "1")
     from .jupyter import JupyterKernel
 
     return JupyterKernel(_find_spec(language), language, cwd)
@@ -69,8 +70,7 @@ def _find_spec(language: str) -> Any:
     if not _find_deno():
         _install("deno", ["deno<3"])
     command = [_find_deno() or "deno", "jupyter", "--kernel", "--conn", "{connection_file}"]
-    env = {"NO_COLOR": "1", "DENO_NO_UPDATE_CHECK": "1"}
-    return KernelSpec(argv=command, env=env, interrupt_mode="message")
+    return KernelSpec(argv=command, env={"DENO_NO_UPDATE_CHECK": "1"}, interrupt_mode="message")
 
 
 def _find_deno() -> str | None:
