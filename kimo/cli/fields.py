@@ -40,6 +40,7 @@ FIELDS: dict[str, tuple[str, dict[str, Any]]] = {
     "command": ("What it runs, in a shell.", {}),
     "confirm": ("Its name once more, since all its data will be lost.", {"metavar": "NAME"}),
     "deadline_s": ("When to end the workloads that are still on it.", DURATION),
+    "egress": ("A host name or a CIDR that it may reach. Repeat it for more.", {"multiple": True}),
     "enabled": ("Only enabled ones, or only disabled ones.", SWITCH),
     "env": ("A variable. Repeat it for more.", PAIRS),
     "env_file": ("A file such as .env, whose variables are stored encrypted.", FILES),

@@ -153,7 +153,7 @@ class SessionsKind(ObjectKind, name="sessions", prefix="ses"):
             "Start one, of the template `base` unless another is given.",
             "TEMPLATE name snapshot_id project tier volume_id volume_mounts "
             "env secret_env env_file idle_timeout_s "
-            "max_lifetime_s preemptible final_snapshot restart_of metadata",
+            "max_lifetime_s preemptible final_snapshot restart_of metadata egress",
         ),
         "delete": delete("End it, and remove its workspace."),
         "pause": Verb("Freeze it. Its memory and files stay."),
@@ -161,6 +161,7 @@ class SessionsKind(ObjectKind, name="sessions", prefix="ses"):
         "wake": Verb("Start a sleeping named session again."),
         "snapshot": SNAPSHOT,
         "keep-alive": Verb("Start its idle timeout again."),
+        "set-egress": Verb("Replace what it may reach, within its template's egress.", "egress"),
         "terminate": Verb("End it, as staff.", "reason", is_destructive=True),
         "kill": Verb("End it for a violation of policy, as staff.", "reason", is_destructive=True),
     }

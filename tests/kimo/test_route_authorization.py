@@ -171,8 +171,12 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
     for call, query in probes:
         is_refused = status(call, second.api.key, **query) in range(400, 500)
         assert is_refused or not private & {*ID.findall(str(call.body))}, call
-    for (method, route, _), procedure in itertools.product(inside, PROCEDURES):
-        call = Call(method, route, route.format(procedure=procedure, name="default"), {"path": "notes"})
+    paths = {
+        (method, route, route.format(procedure=procedure, name="default"))
+        for (method, route, _), procedure in itertools.product(inside, PROCEDURES)
+    }
+    for each in sorted(paths):
+        call = Call(*each, {"path": "notes"})
         for credential in (None, second.api.key, instance_key.key, tokens[1]):
             assert status(call, credential, more_headers=sandbox, path="notes") == 401, call
     own_token, other_token = (

@@ -60,6 +60,8 @@ BODIES = {
     "POST *:void": {"reason": "Wrong"},
     "POST /e2b/v2/sandboxes": {"templateID": "{snapshots}"},
     "POST /e2b/volumes": {"name": "another"},
+    "POST *:set-egress": {"egress": False},
+    "PUT /e2b/*/paused-retention": {"pausedRetentionSeconds": None},
     "POST /e2b/sandboxes": {"templateID": "{snapshots}"},
     "POST /e2b/*/timeout": {"timeout": 1},
     "POST /ctfd/*/challenge": {"id": "2", "scenario": "{templates}"},
@@ -107,7 +109,7 @@ class Tenant:
             "files_hash": lambda: "0" * 64,
         }
         path = {name: make() for name, make in parts.items() if f"{{{name}}}" in route}
-        if method == "PUT":
+        if method == "PUT" and not route.startswith("/e2b/sandboxes/"):
             return path, _archive()
         body = next((body for each, body in BODIES.items() if fnmatchcase(f"{method} {route}", each)), {})
         return path, {
