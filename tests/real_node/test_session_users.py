@@ -28,8 +28,8 @@ def test_root_works_beside_the_default_user_and_its_files_are_restored(stack, mo
     run(sandbox, "cd /workspace; umask 077; mkdir private; echo hush >private/key", "root")
     with pytest.raises(e2b.InvalidArgumentException, match="Permission denied"):
         sandbox.files.read("private/key")
+    grow = "import time\nheld = []\nwhile True: held.append(b'x' * 2**23); time.sleep(0.02)"
     with pytest.raises(e2b.CommandExitException, match="137"):
-        grow = "import time\nheld = []\nwhile True: held.append(b'x' * 2**23); time.sleep(0.02)"
         run(sandbox, f'exec python3 -c "{grow}"', "root")
 
     expect(stack.api.delete(session.path, params={"final_snapshot": True}), 200)

@@ -23,7 +23,7 @@ MAX_TABLE_BYTES = 2**20
 _current = threading.local()
 
 
-class Account(NamedTuple):
+class UserAccount(NamedTuple):
     uid: int
     gid: int
     groups: tuple[int, ...] | None = None
@@ -44,33 +44,33 @@ DEFAULT_IDS = DECLARED_IDS[:2] or [os.geteuid(), os.getegid()]
 CAN_SWITCH = bool(DECLARED_IDS) or credentials.can_change_user()
 
 
-def find(name: str) -> Account:
+def find(name: str) -> UserAccount:
     """Return the named user's account, or for "" the default user's. Raises if it cannot be used."""
     if not (name or DECLARED_IDS):
-        return Account(DEFAULT_IDS[0], DEFAULT_IDS[1])
+        return UserAccount(DEFAULT_IDS[0], DEFAULT_IDS[1])
     users = [*_read_table("/etc/passwd", 7), ["root", "x", "0", "0", "", "/root", ""]]
     entry = next((each for each in users if each[0] == name and each[3].isdecimal()), None)
     if name == DEFAULT_NAME and not (entry and CAN_SWITCH):
         return find("")
     if not name:
         own_name = next((each[0] for each in users if int(each[2]) == DEFAULT_IDS[0]), "")
-        return Account(DEFAULT_IDS[0], DEFAULT_IDS[1], _list_groups(own_name, DEFAULT_IDS[1]))
+        return UserAccount(DEFAULT_IDS[0], DEFAULT_IDS[1], _list_groups(own_name, DEFAULT_IDS[1]))
     if not entry:
         raise CallError("invalid", f"There is no user {name[:50]!r} in this pod's /etc/passwd.")
     if int(entry[2]) == DEFAULT_IDS[0]:
         return find("")
     if not CAN_SWITCH:
         raise CallError("one_user", f"Nothing here can run as {name[:50]!r}")
-    return Account(int(entry[2]), int(entry[3]), _list_groups(name, int(entry[3])), name, entry[5] or "/")
+    return UserAccount(int(entry[2]), int(entry[3]), _list_groups(name, int(entry[3])), name, entry[5] or "/")
 
 
-def current() -> Account | None:
+def current() -> UserAccount | None:
     """Return the account for which this thread acts, or None outside `acting_as`."""
     return getattr(_current, "account", None)
 
 
 @contextmanager
-def acting_as(account: Account) -> Iterator[None]:
+def acting_as(account: UserAccount) -> Iterator[None]:
     """Give this thread the account's rights to files during the block. Threads that it starts keep them."""
     _current.account = account
     try:
@@ -93,7 +93,7 @@ def for_any_user(call: Callable[..., None]) -> Callable[..., None]:
     return call_as
 
 
-def adapt_environment(env: dict[str, str], account: Account) -> dict[str, str]:
+def adapt_environment(env: dict[str, str], account: UserAccount) -> dict[str, str]:
     """Return the pod's variables as the account gets them.
 
     The default user can write to the workspace, so no other user looks for programs there, or installs there.

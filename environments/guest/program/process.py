@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from . import process_limit, procfs, spawning
-from .accounts import Account
+from .accounts import UserAccount
 from .clock import clock
 from .output import OutputBuffer
 from .server import start_thread
@@ -58,7 +58,12 @@ class ManagedProcess:
         self._listeners: dict[object, list[int]] = {}
 
     def start(
-        self, account: Account, env: dict[str, str], cwd: str, stdin: bytes | None, timeout_s: float | None
+        self,
+        account: UserAccount,
+        env: dict[str, str],
+        cwd: str,
+        stdin: bytes | None,
+        timeout_s: float | None,
     ) -> None:
         """Spawn the process, and the threads that feed and supervise it. A failure is recorded in `ending`.
 
@@ -198,7 +203,7 @@ class ManagedProcess:
         return self._stdin_fd
 
     def _spawn(
-        self, account: Account, env: dict[str, str], cwd: str
+        self, account: UserAccount, env: dict[str, str], cwd: str
     ) -> tuple[subprocess.Popen[bytes], Pipes]:
         """Start the child on a pty or on pipes, and return it with the buffer for each output descriptor."""
         if self.size:

@@ -7,13 +7,13 @@ import termios
 from contextlib import suppress
 
 from . import accounts, credentials
-from .accounts import Account
+from .accounts import UserAccount
 
 SHELL = "/bin/sh"  # By its full path, since a caller may have changed $PATH.
 
 
 def spawn(
-    account: Account,
+    account: UserAccount,
     argv: list[str],
     env: dict[str, str],
     cwd: str,
@@ -54,7 +54,7 @@ def spawn(
     )
 
 
-def _check_access(account: Account, cwd: str) -> None:
+def _check_access(account: UserAccount, cwd: str) -> None:
     """Raise OSError unless the account may enter the folder. Popen enters it while it is still root."""
     try:
         with accounts.acting_as(account):

@@ -237,7 +237,9 @@ class Container:
             return self.pod.node.claim_folder(self.pod.namespace, claim["claimName"])
         folder, data = self.pod.folder / f"volume-{name}", {}
         folder.mkdir(exist_ok=True)
-        if "secret" in volume:
+        if "emptyDir" in volume:
+            folder.chmod(0o777)
+        elif "secret" in volume:
             data = await self._data("secrets", volume["secret"]["secretName"])
         elif "configMap" in volume:
             data = await self._data("configmaps", volume["configMap"]["name"])
