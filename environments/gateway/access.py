@@ -48,6 +48,10 @@ class Admission(NamedTuple):
         if target is None:
             raise NotFound(NO_SUCH_HOST)
         if not target.public:
+            if scope is None and target.has_traffic_token:
+                raise Forbidden(
+                    "This sandbox is private. Send its E2B-Traffic-Access-Token, or a Kimo-Token."
+                )
             if scope is None:
                 raise Unauthenticated(
                     f"This {target.kind} is private. Open it in a browser, or send a key as Kimo-Token."

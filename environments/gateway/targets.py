@@ -74,6 +74,7 @@ class RouteTarget:
     reports_idleness: bool = False
     """Whether the app says when it is in use, so that its pages' background requests are not activity."""
     host_mask: bytes = b""
+    has_traffic_token: bool = False
 
     @property
     def routing(self) -> Routing[Any]:
@@ -147,4 +148,5 @@ def _build_target(row: Workload | None, port_name: str) -> RouteTarget | None:
         quiet_paths=http.quiet_paths,
         reports_idleness=route.reads_idle_paths and http.reports_idleness,
         host_mask=route.host_mask.encode(),
+        has_traffic_token=route.has_traffic_token,
     )

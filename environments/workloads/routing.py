@@ -46,6 +46,8 @@ class Route(NamedTuple):
     """It relays connections to ports that the template does not declare."""
     host_mask: str = ""
     """For a port asked for by number, the Host header to send it, with ${PORT} for that number."""
+    has_traffic_token: bool = False
+    """Whether an E2B program has been given a token for it, and so expects 403 for a request without one."""
 
 
 @dataclass(frozen=True, kw_only=True)

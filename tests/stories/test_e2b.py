@@ -217,11 +217,11 @@ def test_a_sandbox_is_extended_paused_resumed_snapshotted_forked_and_killed(stac
         snapshot.snapshot_id, metadata={"user": "other"}, network={"allow_public_traffic": False}
     )
     assert fork.files.read("index.html") == "kept"
-    assert request_port(stack, fork, port).status_code == 401
+    assert request_port(stack, fork, port).status_code == 403
     fork.commands.run(f"python3 -m http.server {(other_port := free_port())}", background=True)
     eventually(lambda: request_port(stack, fork, other_port, headers={"Kimo-Token": api.key}).text == "kept")
     narrow = api.with_new_key(project="default", only="instances").key
-    assert request_port(stack, fork, other_port, headers={"Kimo-Token": narrow}).status_code == 401
+    assert request_port(stack, fork, other_port, headers={"Kimo-Token": narrow}).status_code == 403
     pages = Sandbox.list(limit=1)
     assert [each.sandbox_id for _ in "12" for each in pages.next_items()] == [
         fork.sandbox_id,

@@ -13,6 +13,8 @@ from tests.support.e2b import request_port, seconds_left, session_of
 from tests.support.needs import only_local
 from tests.support.waiting import eventually, free_port
 
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
+
 
 def list_ids(*states):
     return [each.sandbox_id for each in Sandbox.list(SandboxQuery(state=list(states) or None)).next_items()]
@@ -92,7 +94,7 @@ def test_a_sandbox_pauses_at_its_timeout_and_resumes_on_a_request(stack, agent_a
     other = Sandbox.create(lifecycle={"on_timeout": {"action": "pause", "mode": "filesystem"}})
     wrong = {"E2B-Traffic-Access-Token": other.traffic_access_token}
     assert (request_port(stack, sandbox, port, headers=wrong).status_code, sandbox.is_running()) == (
-        401,
+        403,
         False,
     )
     assert request_port(stack, sandbox, port, headers=token).text == "kept"
@@ -100,8 +102,12 @@ def test_a_sandbox_pauses_at_its_timeout_and_resumes_on_a_request(stack, agent_a
 
     sandbox.pause(), let_the_hour_pass(stack, agent_api, sandbox)
     assert stack.http.get(sandbox.download_url("index.html")).text == "kept"
+    boot_id = sandbox.files.read(BOOT_ID)
     assert sandbox.pause(mode="filesystem")
-    assert sandbox.commands.run("cat index.html").stdout == "kept"
+    assert (sandbox.commands.run("cat index.html").stdout, sandbox.files.read(BOOT_ID) != boot_id) == (
+        "kept",
+        True,
+    )
 
     other.files.write("note", "text"), other.set_timeout(0)
     with pytest.raises(e2b.SandboxNotRunningException, match="paused"):

@@ -45,8 +45,9 @@ def describe(session: Session, port: PortDefinition | None) -> Route:
     elif not (session.is_serving and session.pod_ip):
         state, reason = RouteState.STARTING, session.reason
     timer, guest = IdleTimer(session.pk, "session", session.idle_timeout_s), None if port else session.guest
-    name, host_mask = session.name or session.pk, "" if port else session.host_mask
-    return Route(name, session.public, state, reason, timer=timer, guest=guest, host_mask=host_mask)
+    route = Route(session.name or session.pk, session.public, state, reason, timer=timer, guest=guest)
+    has_token = bool(session.token_key_ids)
+    return route if port else route._replace(host_mask=session.host_mask, has_traffic_token=has_token)
 
 
 def wake(timer: IdleTimer, state: RouteState, actor: str) -> bool:

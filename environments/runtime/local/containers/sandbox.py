@@ -8,6 +8,7 @@ import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from uuid import uuid4
 
 from environments.runtime.egress import Egress
 from environments.runtime.egress_filter.refusals import Refusal
@@ -41,7 +42,7 @@ class ContainerSandbox(AsyncExitStack):
         self._shared, self._spec, self._folder, self._store = shared, spec, folder, store
         self._staging, self._hostname = mounts.STAGING / folder.name, spec.ref.name[:63]
         self._images: dict[str, UnpackedImage] = {}
-        self._way_out = WayOut(shared, spec)
+        self._way_out, self._boot_id = WayOut(shared, spec), uuid4()
         self.on_refusals: Callable[[list[Refusal]], None] = lambda refusals: None
         self.ip, self.ports, self.inner_ports = "", dict[str, int](), spec.port_numbers
         self.warning = self.failure_hint = ""
@@ -176,6 +177,10 @@ class ContainerSandbox(AsyncExitStack):
         # A little over the limit, so that filling it counts as running out of memory.
         mounts.tmpfs(bundle / "shm", f"mode=1777,size={spec.limits.memory_mib + 16}m,nr_inodes=16k")
         staged.append(Bind("", bundle / "shm", "/dev/shm", read_only=False))
+        # A program that finds its old files tells by this id that its old processes are gone.
+        (bundle / "boot_id").write_text(f"{self._boot_id}\n")
+        (bundle / "boot_id").chmod(0o444)
+        staged.append(Bind("", bundle / "boot_id", "/proc/sys/kernel/random/boot_id", read_only=True))
         return oci.ContainerSpec(
             spec=spec,
             command=self._shared.init.wrap(command),
