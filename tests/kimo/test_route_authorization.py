@@ -60,7 +60,7 @@ CALLER_SCOPED_ROUTES = {
 }
 SHARED_BY_ALL = {("GET", "/api/v1/prices/{id}")}
 OPEN_TO_INSTANCE_KEYS = re.compile(
-    r"/api/v1/(me|me:revoke|flags:check|instances(?!/\{id\}/(runs|files|terminals)).*)|/ctfd/.*"
+    r"/api/v1/(me|me:revoke|flags:check|instances(?!/\{id\}/(runs|contexts|files|terminals)).*)|/ctfd/.*"
 )
 ID = re.compile(r"\b(?!prc-)[a-z]{3}-[a-z0-9]{20}\b")
 
