@@ -224,7 +224,11 @@ def test_a_closing_time_in_the_past_gives_no_time_back(billing, clock, api):
 def test_a_volume_costs_its_size_for_each_calendar_month_and_needs_no_meter(billing, clock, api):
     volume = api.volume(size_gib=7)
     clock.set(APRIL), row_of(volume).transition_to(Volume.finish, **BY)
-    clock.wait(86400), row_of(volume).transition_to(Volume.attach, session_id="ses-1", **BY), billing.settle()
+    (
+        clock.wait(86400),
+        row_of(volume).transition_to(Volume.attach, session_id="ses-1", helper_user=1000, **BY),
+        billing.settle(),
+    )
     row_of(volume).transition_to(Volume.detach, **BY)
     clock.set(APRIL.replace(month=6)), volume.delete(), clock.wait(86400), billing.settle()
 

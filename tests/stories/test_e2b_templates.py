@@ -17,14 +17,8 @@ ODD_TEXT = "a 'b' \"c\" `id` $(id) \\\nRUN false <<EOF ü"
 
 
 @pytest.fixture
-def api(stack, monkeypatch):
-    """Return an API client for a new organization, and point the SDK at that organization."""
-    api = stack.api.with_new_key(organization=stack.api.create("organizations", name="Builders")["id"])
-    monkeypatch.setenv("E2B_API_URL", f"{stack.origin}/e2b")
-    monkeypatch.setenv("E2B_SANDBOX_URL", f"{stack.origin}/e2b/sandbox")
-    monkeypatch.setenv("E2B_API_KEY", api.key)
-    monkeypatch.setenv("NO_PROXY", "localhost")
-    return api
+def api(agent_api):
+    return agent_api
 
 
 @pytest.fixture
