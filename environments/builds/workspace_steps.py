@@ -29,6 +29,8 @@ SETUP_ROLE = "setup"
 CONTEXT_FILE = "/tmp/kimo-context.tar"
 # A command with no port to probe must run this long, since it counts as ready even if it is about to exit.
 MIN_UPTIME_S = 2
+# How long the runtime may need to report that a pod's command has exited.
+STATUS_LAG_S = 10
 # The file goes into an annotation of each pod, and a pod's annotations are limited to 256 KiB in all.
 MAX_PASSWD_CHARACTERS = 16_000
 
@@ -87,7 +89,7 @@ def boot(template: Template) -> StepResult:
         if not (pod := step_pods.ensure_running_pod(template, spec)).serving:
             raise StepWaiting(pod.describe_status())
         if ready_file := template.definition.ready_file:
-            ready_files.start_guest_and_check(pod, ready_file)
+            _check_ready_file(template, pod, ready_file)
     except (StepWaiting, guests.GuestNotReady) as wait:
         if now - template.progress.get("since", now) <= settings.START_DEADLINE_S:
             raise
@@ -102,6 +104,21 @@ def boot(template: Template) -> StepResult:
         if now - template.progress["ready_at"] < MIN_UPTIME_S:
             raise StepWaiting("Its command is running")
     return StepResult("It started, and became ready", _read_passwd(template, pod))
+
+
+def _check_ready_file(template: Template, pod: Pod, ready_file: str) -> None:
+    """Raise as `start_guest_and_check` does, but wait a moment before blaming the guest.
+
+    The command may just have exited, and then the pod's status will soon say why.
+    """
+    try:
+        ready_files.start_guest_and_check(pod, ready_file)
+    except guests.GuestFailed as failure:
+        now = timezone.now().timestamp()
+        step_pods.save_progress(template, guest_failed_at=template.progress.get("guest_failed_at", now))
+        if now - template.progress["guest_failed_at"] > STATUS_LAG_S:
+            raise
+        raise StepWaiting(failure.message) from None
 
 
 def _read_passwd(template: Template, pod: Pod) -> Columns:

@@ -334,7 +334,7 @@ class Invariants:
     def billed_times(self, charge):
         """Return the (start, end) spans in which the charge's subject was in a state that its meter bills.
 
-        A pause costs compute until its pod is known to be frozen.
+        A pause costs compute until its pod is known to be frozen, and again from a snapshot until then.
         """
         trace = self.traces[charge.subject]
         ends = [*(change.at.timestamp() for change in trace[1:]), float("inf")]
@@ -348,6 +348,15 @@ class Invariants:
             return pauses
         freezes = [each.started_at.timestamp() for each in self.freezes if each.subject == charge.subject]
         unfrozen = [(a, max((at for at in freezes if a <= at < b), default=b)) for a, b in pauses]
+        captures = [
+            row.created_at.timestamp() for row in self.rows["snapshot"] if row.source_id == charge.subject
+        ]
+        unfrozen += [
+            (at, min([b, *(frozen for frozen in freezes if frozen > at)]))
+            for a, b in pauses
+            for at in captures
+            if a <= at < b
+        ]
         return spans_in(BILLED[self.by_id[charge.subject][0]] - {"paused"}) + unfrozen
 
 
