@@ -15,6 +15,8 @@ from billing.console import MeteredAdmin
 from billing.models import Price
 from environments.kinds.workspaces.models import Environment
 from environments.nodes.models import Node
+from environments.runs import connections
+from environments.volumes import files as volume_files
 from kimo.console.links import changelist_url, detail_url
 from kimo.console.model_admins import console_admins
 from kimo.console.permissions import ScopedAdmin
@@ -42,6 +44,13 @@ MEMBER_PAGES = {
     *("environment", "launchlink", "instance", "session", "template", "webhook", "volume", "project", "run"),
     *("snapshot", "delivery", "event", "pool", "invoice", "credit", "organization", "price"),
 }
+
+
+@pytest.fixture(autouse=True)
+def no_waits(monkeypatch):
+    """Keep a page from waiting for a pod. No worker runs, so none would come."""
+    for module in (connections, volume_files):
+        monkeypatch.setattr(module, "MAX_WAIT_S", 0.01)
 
 
 def routes(patterns=None, prefix=""):
