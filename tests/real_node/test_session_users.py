@@ -13,7 +13,7 @@ def test_root_works_beside_the_default_user_and_its_files_are_restored(stack, mo
     for name, value in sdk_variables(stack, stack.api.key).items():
         monkeypatch.setenv(name, value)
     command = "id -u >first; exec python3 -m http.server 8101"
-    session = stack.session({"command": command, "tier": 2})
+    session = stack.session({"command": command, "tier": 2}, public=True)
     sandbox = Sandbox.connect(session.id, timeout=3000)
 
     def run(sandbox, script, user=None):
