@@ -52,8 +52,11 @@ exec {SETUID_COPY} --reuid="$uid" --regid="$gid" --init-groups -- \\
 
 
 def install_if_wanted() -> None:
-    """Install the two files, if the pod asks for them, has root and setpriv, and has no sudo of its own."""
-    if not (os.environ.get(VARIABLE) and accounts.DECLARED_IDS) or os.path.exists("/usr/bin/sudo"):
+    """Install the two files, if the pod asks for them, and has root and setpriv.
+
+    They come before any /usr/bin/sudo, such as the machine's, which would ask for a password.
+    """
+    if not (os.environ.get(VARIABLE) and accounts.DECLARED_IDS):
         return
     with suppress(OSError), open(SETPRIV, "rb") as original:
         os.makedirs(os.path.dirname(SETUID_COPY), exist_ok=True)
