@@ -112,7 +112,7 @@ def wake(session: Session, *, actor: str, **settings: Any) -> Session:
         deadlines.end_if_overdue(latest, actor)
         if latest.accepts_runs:
             return latest
-        if not (latest.has_name and restarts.has_kept_files(latest)):
+        if not restarts.can_wake(latest):
             raise InvalidTransition(f"This session is {latest.state} ({latest.reason}). Start another.")
         with transaction.atomic():
             if restarts.is_asleep(latest):  # Otherwise another caller has started or deleted it.
@@ -235,8 +235,7 @@ def kill(session: Session, *, actor: str, reason: str = "") -> None:
 
 def log_in(session: Session, port: str | None = None, *, scope: Scope) -> logins.Login:
     """Return a one-time login link to a port's name or number. The session must be live or able to wake."""
-    is_woken_by_link = session.has_name and restarts.has_kept_files(session)
-    if not is_woken_by_link:
+    if not restarts.can_wake(session):  # Otherwise the link wakes it.
         prepare_for_use(session, actor=scope.actor)
     if port and re.fullmatch(r"[1-9][0-9]{0,4}", port) and port not in session.urls:
         return logins.issue(session, scope, addresses.url(f"{port}-{session.host}"))

@@ -36,6 +36,11 @@ def has_kept_files(session: Session) -> bool:
     return final is not None and (final.is_usable or final.state in BEING_SAVED)
 
 
+def can_wake(session: Session) -> bool:
+    """Return whether the session has ended, and still has its name and the files to wake with."""
+    return session.has_name and has_kept_files(session)
+
+
 def find_earlier(project: Project, settings: dict[str, Any]) -> Session | None:
     """Lock and return the session that a new one continues: `restart_of`, or an ended one with its `name`.
 

@@ -30,7 +30,7 @@ def begin_snapshot(session: Session, actor: str, **settings: Any) -> bool:
     the session has no files, or is being captured already.
     """
     columns, snapshot_id = session.snapshot_columns | settings, settings["id"]
-    if session.has_name and restarts.has_kept_files(session):
+    if restarts.can_wake(session):
         final = Snapshot.objects.get(pk=session.final_snapshot_id)
         if final.state in BEING_SAVED:
             raise TryAgainSoon("The session's files are being saved.", session.pk)

@@ -27,7 +27,7 @@ def find_latest(rows: QuerySet[Session], session_id: str, actor: str) -> Session
 
 def is_paused(session: Session) -> bool:
     """Return whether the session can be resumed: from its memory, or from the files that its name keeps."""
-    return session.state == State.PAUSED or (session.has_name and restarts.has_kept_files(session))
+    return session.state == State.PAUSED or restarts.can_wake(session)
 
 
 def match_paused() -> Q:
